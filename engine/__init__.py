@@ -1,0 +1,1 @@
+"""The gradient compiler. It knows nothing of HTTP."""

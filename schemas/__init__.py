@@ -1,0 +1,1 @@
+"""The wire contract as pydantic models. No logic lives here."""
