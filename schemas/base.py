@@ -1,6 +1,9 @@
 """What every message on the wire has in common."""
 
-from pydantic import BaseModel, ConfigDict
+from functools import cache
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
 
@@ -14,3 +17,21 @@ class Message(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_choices_in_any_case(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for name, choices in _choices(cls).items():
+                if isinstance(given := data.get(name), str):
+                    data = data | {name: choices.get(given.lower(), given)}
+        return data
+
+
+@cache
+def _choices(message: type[Message]) -> dict[str, dict[str, str]]:
+    return {
+        field.alias or name: {str(choice).lower(): choice for choice in get_args(field.annotation)}
+        for name, field in message.model_fields.items()
+        if get_origin(field.annotation) is Literal
+    }

@@ -1,0 +1,111 @@
+"""Choosing a form by a graph's `format` or a file's extension."""
+
+import codecs
+from pathlib import PurePath
+from typing import Any
+
+import onnx
+import orjson
+from google.protobuf import text_format
+from google.protobuf.message import EncodeError
+from onnx import ModelProto
+
+from engine.errors import TooLarge, Unreadable
+from engine.formats import binary_form, json_form, text_form
+from engine.formats.blobs import Blob, Bytes, dump_json, from_base64
+from engine.formats.shelf import Shelf
+from schemas.graphs import GraphFormat, WireGraph
+
+
+def decode(graph: WireGraph, shelf: Shelf | None = None) -> ModelProto:
+    """The model, with its large initializers left on the shelf if there is one."""
+    match graph.format, graph.data:
+        case "json", dict(data):
+            return _checked(json_form.read(data), shelf)
+        case "text", str(text):
+            return _checked(text_form.read(text), shelf)
+        case "onnx", str(text):
+            try:
+                binary = from_base64(text)
+            except ValueError:
+                raise binary_form.not_onnx("with the format `onnx`, `data` must be base64") from None
+            return binary_form.parse(binary, shelf)
+    expected = "an object" if graph.format == "json" else "a string"
+    raise Unreadable("unreadable_graph", f"With the format `{graph.format}`, `data` must be {expected}.")
+
+
+def decode_file(content: Bytes, name: str, shelf: Shelf | None = None) -> ModelProto:
+    """A file is binary unless `onnx.load` knows its extension for another form."""
+    match onnx.serialization.registry.get_format_from_file_extension(PurePath(name).suffix.lower()):
+        case "json":
+            return _checked(json_form.read(load_json(content, "The graph")), shelf)
+        case "onnxtxt":
+            return _checked(text_form.read(_text(content)), shelf)
+        case "textproto":
+            return _checked(_read_textproto(_text(content)), shelf)
+    return binary_form.parse(content, shelf)
+
+
+def encode(model: ModelProto, graph_format: GraphFormat) -> dict[str, Any]:
+    """A wire graph as plain JSON data."""
+    graph: dict[str, Any] = orjson.loads(b"".join(dump_json(encode_lazily(model, graph_format, Shelf()))))
+    return graph
+
+
+def encode_lazily(model: ModelProto, graph_format: GraphFormat, shelf: Shelf) -> dict[str, Any]:
+    """A wire graph for `dump_json`, which streams the weights from the shelf."""
+    if graph_format == "json":
+        return {"format": "json", "data": json_form.write(model, shelf)}
+    if graph_format == "text":
+        shelf.restore(model)
+        return {"format": "text", "data": text_form.write(model)}
+    return {"format": "onnx", "data": Blob(serialize(model, shelf))}
+
+
+def serialize(model: ModelProto, shelf: Shelf) -> list[Bytes]:
+    """The binary model, in pieces."""
+    try:
+        pieces = shelf.serialize(model)
+        if sum(map(len, pieces)) <= onnx.checker.MAXIMUM_PROTOBUF:
+            return pieces
+    except EncodeError:
+        pass
+    raise TooLarge(
+        "model_too_large",
+        'The model is over the 2 GB that protobuf can hold. Use external data, or `weights: "inputs"`.',
+    )
+
+
+def load_json(content: Bytes, what: str) -> dict[str, Any]:
+    view = memoryview(content)
+    try:
+        data = orjson.loads(view[3:] if view[:3] == codecs.BOM_UTF8 else view)
+    except orjson.JSONDecodeError as error:
+        raise Unreadable("unreadable_json", f"{what} is not JSON in UTF-8: {error}.") from None
+    if not isinstance(data, dict):
+        raise Unreadable("unreadable_json", f"{what} must be a JSON object.")
+    return data
+
+
+def _checked(model: ModelProto, shelf: Shelf | None) -> ModelProto:
+    """By way of the binary form, so that every form meets the same checks."""
+    try:
+        return binary_form.parse(model.SerializeToString(), shelf)
+    except EncodeError:
+        raise binary_form.too_deep() from None
+
+
+def _text(content: Bytes) -> str:
+    try:
+        return str(content, "utf-8-sig")
+    except UnicodeDecodeError:
+        raise binary_form.not_onnx("its extension says text, but it is not text in UTF-8") from None
+
+
+def _read_textproto(text: str) -> ModelProto:
+    try:
+        return text_format.Parse(text, ModelProto())
+    except text_format.ParseError as error:
+        raise binary_form.not_onnx(f"it is not protobuf text: {str(error)[:200]}") from None
+    except RecursionError:
+        raise binary_form.too_deep() from None

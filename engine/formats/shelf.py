@@ -1,0 +1,89 @@
+"""Weights set aside before a model is parsed, and put back as it is written."""
+
+import secrets
+
+from onnx import GraphProto, ModelProto, TensorProto
+
+from engine.errors import invalid_graph, quoted
+from engine.formats import tensors, wire
+from engine.formats.blobs import Bytes
+
+_INITIALIZERS = (ModelProto.GRAPH_FIELD_NUMBER, GraphProto.INITIALIZER_FIELD_NUMBER)
+_RAW = TensorProto.RAW_DATA_FIELD_NUMBER
+# Packed floats and doubles have the very bytes that raw data would.
+_PACKED = {
+    TensorProto.FLOAT_DATA_FIELD_NUMBER: TensorProto.FLOAT,
+    TensorProto.DOUBLE_DATA_FIELD_NUMBER: TensorProto.DOUBLE,
+}
+
+
+class Shelf:
+    """Holds views of large initializers, which meanwhile look like external data to the compiler.
+
+    Their location is drawn at random, so no model can name it, and it never appears in what is written.
+    """
+
+    def __init__(self) -> None:
+        self._location = f"#{secrets.token_hex(16)}"
+        self._views: dict[str, memoryview] = {}
+        self._size = 0
+
+    def set_aside(self, model: memoryview) -> bytes:
+        """A binary model less the bytes of its large initializers."""
+        return b"".join(wire.rewrite(model, _INITIALIZERS, self._take))
+
+    def hold(self, tensor: TensorProto, data: memoryview) -> None:
+        tensors.point_to(tensor, self._location, self._size, len(data))
+        self._views[str(self._size)] = data
+        self._size += max(len(data), 1)
+
+    def data(self, tensor: TensorProto) -> memoryview | None:
+        """The tensor's bytes, if they are here."""
+        reference = tensors.reference(tensor)
+        return self._views[reference["offset"]] if reference.get("location") == self._location else None
+
+    def restore(self, model: ModelProto) -> None:
+        """Copy the bytes back into the model."""
+        for tensor in tensors.all_tensors(model) if self._views else ():
+            if (data := self.data(tensor)) is not None:
+                tensors.fill(tensor, bytes(data))
+
+    def serialize(self, model: ModelProto) -> list[Bytes]:
+        """The whole binary model, in pieces, with no copy of what is here."""
+        skeleton = model.SerializeToString()
+        held = skeleton.count(self._location.encode()) if self._views else 0
+        if not held:
+            return [skeleton]
+        if held > sum(self.data(tensor) is not None for tensor in model.graph.initializer):
+            # The compiler moved one into a called graph, where splicing does not reach.
+            self.restore(model)
+            return [model.SerializeToString()]
+        return wire.rewrite(memoryview(skeleton), _INITIALIZERS, self._put_back)
+
+    def _take(self, message: memoryview) -> list[Bytes]:
+        if len(message) <= tensors.SMALL_BYTES:
+            return [message]
+        fields = list(wire.delimited_fields(message, (_RAW, *_PACKED)))
+        if len(fields) != 1:
+            return [message]
+        start, content, end = fields[0]
+        tensor = TensorProto.FromString(b"".join((message[:start], message[end:])))
+        stored_type = _PACKED.get(message[start] >> 3, tensor.data_type)
+        size, needed = end - content, tensors.byte_size(tensor)
+        if size <= tensors.SMALL_BYTES or stored_type != tensor.data_type or tensor.data_location:
+            return [message]
+        if size != needed:
+            name = str(tensor.name)
+            raise invalid_graph(
+                f"Initializer {quoted([name])} holds {size} bytes, but its type and shape need {needed}.",
+                tensors=[name],
+            )
+        self.hold(tensor, message[content:end])
+        return [tensor.SerializeToString()]
+
+    def _put_back(self, message: memoryview) -> list[Bytes]:
+        tensor = TensorProto.FromString(bytes(message))
+        if (data := self.data(tensor)) is None:
+            return [message]
+        tensors.clear_data(tensor)
+        return [tensor.SerializeToString(), *wire.field(_RAW, [data])]

@@ -1,0 +1,79 @@
+"""Finding a model's tensors, and where their bytes are."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+SMALL_BYTES = 1024
+"""The compiler never looks into an initializer larger than this."""
+
+_UNNUMBERED_BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
+_BITS = {
+    number: int(digits[0]) if (digits := re.search(r"\d+", name)) else _UNNUMBERED_BITS.get(name, 0)
+    for name, number in TensorProto.DataType.items()
+}
+
+
+def byte_size(tensor: TensorProto) -> int:
+    """The size of the tensor's raw data, by its type and shape. 0 for strings."""
+    return -(-math.prod(tensor.dims) * _BITS.get(tensor.data_type, 0) // 8)
+
+
+def reference(tensor: TensorProto) -> dict[str, str]:
+    """The `location`, `offset` and `length` of an external tensor. Empty for any other."""
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return {}
+    return {"location": ""} | {entry.key: entry.value for entry in tensor.external_data}
+
+
+def point_to(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    clear_data(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in ("location", location), ("offset", offset), ("length", length):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def clear_data(tensor: TensorProto) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def fill(tensor: TensorProto, data: bytes) -> None:
+    clear_data(tensor)
+    tensor.raw_data = data
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Initializers and attribute values, at any depth."""
+    yield from _in_graph(model.graph)
+    for function in model.functions:
+        yield from _in_attributes(function.attribute_proto)
+        yield from _in_nodes(function.node)
+
+
+def _in_graph(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _in_nodes(graph.node)
+
+
+def _in_nodes(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    return _in_attributes(attribute for node in nodes for attribute in node.attribute)
+
+
+def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        match attribute.type:
+            case AttributeProto.TENSOR if attribute.HasField("t"):
+                yield attribute.t
+            case AttributeProto.TENSORS:
+                yield from attribute.tensors
+            case AttributeProto.GRAPH:
+                yield from _in_graph(attribute.g)
+            case AttributeProto.GRAPHS:
+                for graph in attribute.graphs:
+                    yield from _in_graph(graph)

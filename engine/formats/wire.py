@@ -1,0 +1,67 @@
+"""Just enough of protobuf's encoding to edit a message without copying its large fields."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from google.protobuf.message import DecodeError
+
+from engine.formats.blobs import Bytes
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for shift, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * shift
+        if byte < 0x80:
+            return value, at + shift + 1
+    raise DecodeError("a number is cut short")
+
+
+def delimited_fields(message: memoryview, numbers: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Where each such field starts, where its content starts, and where it ends."""
+    end, size = 0, len(message)
+    while end < size:
+        start = end
+        # A graph is mostly nodes, whose tag and length take a byte each.
+        tag, at = (message[start], start + 1) if message[start] < 0x80 else _varint(message, start)
+        if tag & 7 == _DELIMITED:
+            length, at = (message[at], at + 1) if at < size and message[at] < 0x80 else _varint(message, at)
+            end = at + length
+            if tag >> 3 in numbers and end <= size:
+                yield start, at, end
+        elif tag & 7 == _VARINT and tag:
+            _, end = _varint(message, at)
+        elif tag & 7 in _FIXED_SIZES:
+            end = at + _FIXED_SIZES[tag & 7]
+        else:
+            raise DecodeError("a field is of no known kind")
+    if end > size:
+        raise DecodeError("a field is cut short")
+
+
+def field(number: int, content: Sequence[Bytes]) -> list[Bytes]:
+    """A length-delimited field. Every one that we write has a number below 16, so a one-byte tag."""
+    head = bytearray([number << 3 | _DELIMITED])
+    length = sum(map(len, content))
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    head.append(length)
+    return [bytes(head), *content]
+
+
+def rewrite(
+    message: memoryview, path: Sequence[int], change: Callable[[memoryview], list[Bytes]]
+) -> list[Bytes]:
+    """The message in pieces, with `change` applied to each submessage at a path of field numbers."""
+    if not path:
+        return change(message)
+    pieces: list[Bytes] = []
+    done = 0
+    for start, content, end in delimited_fields(message, path[:1]):
+        pieces.append(message[done:start])
+        pieces += field(path[0], rewrite(message[content:end], path[1:], change))
+        done = end
+    return [*pieces, message[done:]]
