@@ -21,7 +21,7 @@ _LOOKALIKES = {
     rb"\x1f\x8b": "it is compressed with gzip. Unpack it first",
     rb"(?i)\s*<(!doctype|html)": "it is a web page. Download the raw file",
     rb"(\xef\xbb\xbf)?\s*\{\s*\"": "it looks like JSON. Use the format `json`, or the extension .json",
-    rb"(\xef\xbb\xbf)?\s*<\s*ir_version": "it looks like text. Use the format `text`, or the extension .onnxtxt",
+    rb"(\xef\xbb\xbf)?\s*<\s*ir_version": "it looks like text. Use the format `text`, or .onnxtxt",
 }
 
 

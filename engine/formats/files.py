@@ -1,0 +1,103 @@
+"""Models on disk, for the command line. The service never opens a path that a model names."""
+
+import mmap
+import os
+from pathlib import Path, PurePosixPath
+
+from onnx import ModelProto, TensorProto
+
+from engine.errors import Refused, quoted
+from engine.formats import tensors
+from engine.formats.codec import decode_file
+from engine.formats.shelf import Shelf
+
+# Enough for Resize's scales and for scalars, and too few for a weight.
+_MOST_SETTING_BYTES = 32
+
+
+class ModelFile:
+    """A model whose weights stay where they are: in its own file, or in external data beside it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shelf = Shelf()
+        self._views: dict[Path, memoryview] = {}
+        self._loaded: dict[str, TensorProto] = {}
+        self.model = decode_file(self._view(path), path.name, self.shelf)
+        self.data_files: dict[str, Path] = {}
+        """Where each external location is, or would be."""
+        for tensor in tensors.all_tensors(self.model):
+            if reference := self.external(tensor):
+                location = reference["location"]
+                if location not in self.data_files:
+                    self.data_files[location] = self._locate(location)
+                if _configures_an_operator(tensor) and self.data_files[location].is_file():
+                    tensors.fill(tensor, bytes(self.external_data(tensor)))
+
+    def external(self, tensor: TensorProto) -> dict[str, str]:
+        """The tensor's reference to a data file. Empty if it has none."""
+        reference = tensors.reference(tensor)
+        return reference if reference and self.shelf.data(tensor) is None else {}
+
+    def external_data(self, tensor: TensorProto) -> memoryview:
+        reference, size = tensors.reference(tensor), tensors.byte_size(tensor)
+        path, offset = self.data_files[reference["location"]], reference.get("offset", "0")
+        if path.is_file() and offset.isdecimal() and len(data := self._view(path)[int(offset) :]) >= size:
+            return data[:size]
+        raise Refused(
+            "missing_external_data",
+            f"The bytes of {quoted([tensor.name])} are needed, but {quoted([reference['location']])} "
+            "beside the model is missing or too short.",
+            tensors=[tensor.name],
+        )
+
+    def load_weights(self) -> None:
+        """Bring every weight into the model, for work that runs it."""
+        for tensor in self.model.graph.initializer:
+            if tensors.reference(tensor):
+                self._loaded[tensor.name] = TensorProto.FromString(tensor.SerializeToString())
+        self.shelf.restore(self.model)
+        for tensor in tensors.all_tensors(self.model):
+            if self.external(tensor):
+                tensors.fill(tensor, bytes(self.external_data(tensor)))
+
+    def unload_weights(self, result: ModelProto) -> None:
+        """Undo `load_weights` in a model made from this one, so that it is written the same either way."""
+        for tensor in result.graph.initializer:
+            before = self._loaded.get(tensor.name)
+            if before and (before.data_type, before.dims) == (tensor.data_type, tensor.dims):
+                tensor.CopyFrom(before)
+
+    def _view(self, path: Path) -> memoryview:
+        if path not in self._views:
+            with path.open("rb") as file:
+                # A pipe or an empty file cannot be mapped.
+                size = os.fstat(file.fileno()).st_size
+                content = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else file.read()
+            self._views[path] = memoryview(content)
+        return self._views[path]
+
+    def _locate(self, location: str) -> Path:
+        """A model hub's cache links both the model and its data into one other folder, which is allowed."""
+        relative, path = PurePosixPath(location.replace("\\", "/")), self.path.parent / location
+        if (
+            relative.name
+            and not relative.is_absolute()
+            and ".." not in relative.parts
+            and "\0" not in location
+        ):
+            folders = self.path.parent.resolve(), self.path.resolve().parent
+            if any(path.resolve().is_relative_to(folder) for folder in folders):
+                return path
+        raise Refused(
+            "unsafe_external_data",
+            f"The model's external data, {quoted([location])}, is not a file within the model's folder.",
+        )
+
+
+def _configures_an_operator(tensor: TensorProto) -> bool:
+    """Shapes, axes and scales, which an exporter may have moved out along with the weights."""
+    size = tensors.byte_size(tensor)
+    if tensor.data_type in (TensorProto.INT64, TensorProto.INT32):
+        return size <= tensors.SMALL_BYTES
+    return size <= _MOST_SETTING_BYTES

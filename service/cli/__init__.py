@@ -1,0 +1,47 @@
+"""The command line. Each module of `service.cli.commands` is one command, imported only when named."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from engine.errors import GradstitchError
+from service.cli import commands
+from service.cli.failure import fail
+from service.discovery import module_names
+
+
+def main() -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_gradstitch)
+    modules = {name.replace("_", "-"): name for name in module_names(commands)}
+    for name in modules.keys() & sys.argv[1:2] or modules:
+        app.command(name)(import_module(f"{commands.__name__}.{modules[name]}").command)
+    try:
+        app(prog_name="gradstitch")
+    except (GradstitchError, OSError) as error:
+        fail(error, as_json="--json" in sys.argv)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gradstitch {version('gradstitch')}")
+        raise typer.Exit
+
+
+def _gradstitch(
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
+) -> None:
+    """Compile ONNX graphs into their gradients, in standard ONNX operators.
+
+    Exit status: 0 done, 1 the model or an option was refused, 2 wrong usage, 70 a bug in gradstitch,
+    75 the service was busy, unreachable or out of time, so trying again may work.
+    """

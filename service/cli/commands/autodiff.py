@@ -1,0 +1,118 @@
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from engine.errors import quoted
+from service.cli import flags
+from service.cli.terminal import print_json, printable
+
+_FILES = {"fwdGraph": "fwd.onnx", "bwdGraph": "bwd.onnx", "jointGraph": "joint.onnx", "dot": "graph.dot"}
+
+
+def command(
+    model: flags.Model,
+    out: flags.Out,
+    grads_required: flags.GradsRequired = None,
+    grads_provided: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A tensor whose gradient you will feed. Repeatable.")
+    ] = None,
+    loss: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A one-element tensor to differentiate, with nothing to feed."),
+    ] = None,
+    loss_scaling: Annotated[float | None, Option(metavar="X", help="The loss's seed. Default: 1.")] = None,
+    allow_unused: flags.AllowUnused = False,
+    stop_gradients: flags.StopGradients = None,
+    straight_through: flags.StraightThrough = False,
+    fwd_graph_id: Annotated[
+        str | None, Option(metavar="ID", help="A function, branch or body to differentiate. Default: main.")
+    ] = None,
+    called_graphs: flags.CalledGraphs = None,
+    strategy: flags.Strategy = None,
+    extra_flops: flags.ExtraFlops = None,
+    saved_bytes: flags.SavedBytes = None,
+    peak_bytes: flags.PeakBytes = None,
+    dim: flags.Dims = None,
+    weights: flags.Weights = None,
+    target: Annotated[str | None, Option(metavar="onnx|ipu", help="`ipu`: only what PopART loads.")] = None,
+    include: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PART", help="Also jointGraph (joint.onnx), dot (graph.dot), report or curve. Repeatable."
+        ),
+    ] = None,
+    verify: Annotated[
+        bool, Option("--verify", help="Check the gradients numerically. With --url, this sends the weights.")
+    ] = False,
+    verify_backend: Annotated[
+        str | None, Option(metavar="NAME", help="Verify on this backend. Default: simulator.")
+    ] = None,
+    verify_inputs: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="JSON: inputs to verify at, by name. The rest are generated."),
+    ] = None,
+    url: flags.Url = None,
+    retries: flags.Retries = flags.DEFAULT_RETRIES,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Compile a model's backward graph.
+
+    Writes fwd.onnx (the model, with the further outputs that its gradient needs), bwd.onnx, and info.json,
+    which says what each input and output of bwd.onnx stands for. By default the gradients are those of
+    every float input and weight.
+
+    \b
+    Examples:
+      gradstitch autodiff model.onnx --out grads
+      gradstitch autodiff model.onnx --out grads --wrt '*lora*' --loss loss --verify
+      gradstitch autodiff model.onnx --out grads --saved-bytes 2GB --dim batch=8 --include report
+    """
+    from service.cli.running import run
+    from service.jobs.autodiff import AUTODIFF
+
+    check = flags.given(backend=verify_backend, inputs=flags.json_file(verify_inputs))
+    parts = ["fwdGraph", "bwdGraph", *(part for listed in include or () for part in listed.split(","))]
+    fields = flags.stitching(strategy, extra_flops, saved_bytes, peak_bytes) | flags.given(
+        gradsRequired=grads_required,
+        gradsProvided=grads_provided,
+        loss=loss,
+        lossScaling=loss_scaling,
+        allowUnused=allow_unused,
+        stopGradients=stop_gradients,
+        straightThrough=straight_through,
+        fwdGraphId=fwd_graph_id,
+        calledGraphsGradInfo=flags.json_file(called_graphs),
+        dims=flags.dims(dim),
+        weights=weights,
+        target=target,
+        include=list(dict.fromkeys(parts)),
+        verify=check if verify or check else None,
+    )
+    result = run(AUTODIFF, model, fields, url, retries)
+    written = result.write(out, _FILES)
+    if as_json:
+        print_json(result.info)
+        return
+    print(printable(_summary(result.reply, written)))
+    if report := result.reply.get("report"):
+        import_module("service.cli.report_table").print_report(report)
+
+
+def _summary(reply: dict[str, Any], written: list[Path]) -> str:
+    def tensors(connections: list[dict[str, str]], kind: str) -> str:
+        names = [connection["fwdId"] for connection in connections if connection["type"] == kind]
+        return quoted(names, most=3) or "none"
+
+    info = reply["bwdGraphInfo"]
+    forward, backward = (len(reply[key].graph.node) for key in ("fwdGraph", "bwdGraph"))
+    lines = {
+        "gradients of": tensors(info["expectedOutputs"], "FwdGrad"),
+        "from those of": tensors(info["expectedInputs"], "FwdGrad"),
+        "and values of": tensors(info["expectedInputs"], "Fwd"),
+        "nodes": f"{forward} forward, {backward} backward",
+        "verification": (reply.get("verification") or {}).get("status"),
+        "wrote": ", ".join(map(str, written[:6])) + (f" and {len(written) - 6} more" if written[6:] else ""),
+    }
+    return "\n".join(f"{label:<15}{text}" for label, text in lines.items() if text)

@@ -1,0 +1,86 @@
+"""Running a job on a service."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+import orjson
+from onnx import ModelProto
+
+from engine.errors import GradstitchError, Refused, Unavailable
+from engine.formats import Shelf, decode
+from engine.formats.codec import serialize
+from schemas.graphs import WireGraph
+from service.jobs import Job
+from service.problems import from_problem
+from service.settings import Settings
+
+_LONGEST_PAUSE_SECONDS = 15
+
+
+def run_remotely(
+    job: Job, model: ModelProto, fields: dict[str, Any], url: str, retries: int, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """The reply as the engine gives it. Weights that are set aside travel as references."""
+    settings = Settings.from_environment()
+    if "graph_format" in job.options.model_fields:
+        fields = fields | {"graphFormat": "onnx"}
+    files = {
+        "options": ("options.json", orjson.dumps(fields)),
+        "fwdGraph": ("model.onnx", b"".join(serialize(model, Shelf()))),
+    }
+    token = settings.token.get_secret_value().strip() if settings.token else None
+    headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+    # The service may queue a request for its time limit, and then work on it for as long.
+    timeout = httpx.Timeout(2 * settings.max_seconds + 30, connect=10)
+
+    with httpx.Client(headers=headers, timeout=timeout) as client:
+        attempt = 0
+        while True:
+            try:
+                reply: dict[str, Any] = _with_models(_post(client, url.rstrip("/") + job.path, files))
+                return reply
+            except Unavailable as error:
+                if attempt == retries:
+                    raise
+                pause = max(0.25 * 2**attempt, error.facts.get("retryAfter", 0))
+                say(f"{error.detail} Retrying")
+                # Spread out, or the builds that were turned away together come back together.
+                time.sleep(min(pause, _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.5))
+                attempt += 1
+
+
+def _post(client: httpx.Client, url: str, files: dict[str, tuple[str, bytes]]) -> Any:
+    try:
+        response = client.post(url, files=files)
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError):
+        detail = "The URL must be like http://127.0.0.1:8000, and the token one line of text."
+        raise Refused("invalid_url", detail) from None
+    except httpx.TransportError as error:
+        raise Unavailable("unreachable", f"The service did not answer: {error or 'timed out'}.") from None
+    media_type = response.headers.get("content-type", "")
+    if response.is_success and media_type.startswith("application/json"):
+        return orjson.loads(response.content)
+    failure = _failure(response, media_type)
+    if (seconds := response.headers.get("retry-after", "")).isdecimal():
+        failure.facts["retryAfter"] = int(seconds)
+    raise failure
+
+
+def _failure(response: httpx.Response, media_type: str) -> GradstitchError:
+    if media_type.startswith("application/problem+json"):
+        return from_problem(orjson.loads(response.content))
+    answer = f"The URL answered {response.status_code} {response.reason_phrase}"
+    if response.status_code in (429, 502, 503, 504):
+        return Unavailable("unreachable", f"{answer}.")
+    return Refused("not_gradstitch", f"{answer}, and not as gradstitch does. Check --url and any proxy.")
+
+
+def _with_models(reply: Any) -> Any:
+    if not isinstance(reply, dict):
+        return reply
+    if reply.keys() == {"format", "data"} and reply["format"] == "onnx":
+        return decode(WireGraph(**reply))
+    return {key: _with_models(value) for key, value in reply.items()}

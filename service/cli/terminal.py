@@ -1,0 +1,60 @@
+"""Results go to stdout; progress, warnings and errors to stderr."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import orjson
+
+_PATIENCE_SECONDS = 0.5
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not act on the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def json_text(data: Any) -> bytes:
+    options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
+    return orjson.dumps(data, option=options)
+
+
+def print_json(data: Any) -> None:
+    sys.stdout.buffer.write(json_text(data))
+
+
+@contextmanager
+def progress(doing: str) -> Iterator[Callable[[str], None]]:
+    """A spinner, on a terminal only and once the work has taken a while. Yields a way to change its text."""
+    shown = [doing]
+    with ExitStack() as spinner:
+
+        def start() -> None:
+            from rich.console import Console
+            from rich.live import Live
+            from rich.spinner import Spinner
+            from rich.text import Text
+
+            dots = Spinner("dots")
+
+            def render() -> Spinner:
+                dots.text = Text(printable(shown[-1]))
+                return dots
+
+            spinner.enter_context(Live(console=Console(stderr=True), transient=True, get_renderable=render))
+
+        timer = threading.Timer(_PATIENCE_SECONDS, start)
+        if sys.stderr.isatty():
+            timer.start()
+        try:
+            yield shown.append
+        finally:
+            timer.cancel()
+            if timer.is_alive():
+                timer.join()

@@ -1,0 +1,49 @@
+"""The work that takes graphs. A route runs a job in the pool; a command runs it in place or by URL."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from schemas.base import Message
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from engine.context import Context
+    from service.settings import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    """It is pickled on its way to the pool, so its parts must be importable by name."""
+
+    path: str
+    function: str
+    """`module:name` of `function(*models, options, context) -> reply`, imported only where it runs."""
+    options: type[Message]
+    graphs: tuple[str, ...] = ("fwdGraph",)
+    needs_weights: bool | Callable[[Any], bool] = False
+    """Whether, or for which options, the function reads large initializers. If not, they are set aside."""
+
+    def reads_weights(self, options: Message) -> bool:
+        return self.needs_weights(options) if callable(self.needs_weights) else self.needs_weights
+
+    def run(self, models: Sequence["ModelProto"], options: Message, context: "Context") -> dict[str, Any]:
+        reply: dict[str, Any] = pkgutil.resolve_name(self.function)(*models, options, context)
+        return reply
+
+
+def new_context(settings: "Settings") -> "Context":
+    from engine.context import Context
+
+    return Context(settings.limits)
+
+
+def map_graphs(reply: Any, change: Callable[["ModelProto"], Any]) -> Any:
+    """The reply with each of its graphs changed. Graphs lie in objects, never in lists."""
+    from onnx import ModelProto
+
+    if isinstance(reply, dict):
+        return {key: map_graphs(value, change) for key, value in reply.items()}
+    return change(reply) if isinstance(reply, ModelProto) else reply

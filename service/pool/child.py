@@ -1,0 +1,89 @@
+"""A pool process: takes one task at a time until the front process hangs up."""
+
+import gc
+import io
+import math
+import mmap
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import BinaryIO
+
+import orjson
+
+from engine.errors import GradstitchError
+from engine.formats import Shelf
+from engine.formats.blobs import dump_json
+from engine.formats.codec import encode_lazily
+from service.examples import DENSE_LAYER
+from service.jobs import map_graphs, new_context
+from service.jobs.autodiff import AUTODIFF
+from service.pool.messages import Outcome, Task
+from service.pool.process import out_of_memory
+from service.pool.reading import Body, read_request
+from service.problems import internal_error, to_problem
+from service.settings import Settings
+
+
+def perform(task: Task, body: Body, reply_file: BinaryIO) -> Outcome:
+    started = time.perf_counter()
+    context, shelf = new_context(task.settings), Shelf()
+    problem = trace = None
+    try:
+        with context.stage("decode"):
+            models, options = read_request(task.job, body, task.content_type, shelf)
+        reply = task.job.run(models, options, context)
+        with context.stage("encode"):
+            graph_format = getattr(options, "graph_format", "json")
+            encoded = map_graphs(reply, lambda model: encode_lazily(model, graph_format, shelf))
+            reply_file.writelines(dump_json(encoded))
+    except GradstitchError as error:
+        problem = to_problem(error)
+    except MemoryError:
+        problem = to_problem(out_of_memory())
+    except Exception:
+        problem, trace = to_problem(internal_error()), traceback.format_exc()
+    return Outcome(time.perf_counter() - started, context.timings, problem, trace)
+
+
+def _serve_one(front: Connection) -> None:
+    task: Task = front.recv()
+    # The front process enforces the time limit. This ends a hang if that process is gone.
+    signal.alarm(math.ceil(task.settings.max_seconds) + 5)
+    with os.fdopen(recv_handle(front), "rb") as request, os.fdopen(recv_handle(front), "wb") as reply:
+        size = os.fstat(request.fileno()).st_size
+        body: Body = mmap.mmap(request.fileno(), size, access=mmap.ACCESS_READ) if size else b""
+        outcome = perform(task, body, reply)
+    signal.alarm(0)
+    front.send(outcome)
+
+
+def main() -> None:
+    front = Connection(int(sys.argv[1]))
+    # A supervisor may signal every process; the front one decides when work in flight is done.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    warm_up = Task(AUTODIFF, "application/json", Settings())
+    perform(warm_up, orjson.dumps({"fwdGraph": DENSE_LAYER}), io.BytesIO())
+
+    # A graph is many small objects that all live until the reply: collect between tasks, not during them.
+    gc.collect()
+    gc.freeze()
+    gc.disable()
+    with suppress(EOFError, ConnectionError):
+        front.send(None)
+        while True:
+            _serve_one(front)
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()

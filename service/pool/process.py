@@ -1,0 +1,105 @@
+"""One pool process, as the front process sees it."""
+
+import asyncio
+import mmap
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from multiprocessing import Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import IO
+
+from engine.errors import GradstitchError, OutOfTime, Refused, TooLarge, Unavailable
+from service.pool.messages import Outcome, Task
+
+ClientLeft = Callable[[], Awaitable[bool]]
+
+_WATCH_SECONDS = 0.05
+_CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL, -signal.SIGBUS}
+
+
+def out_of_memory() -> TooLarge:
+    return TooLarge("memory_limit", "The request needs more memory than GRADSTITCH_MAX_MEMORY_BYTES allows.")
+
+
+def client_left() -> Unavailable:
+    return Unavailable("client_left", "The client closed the connection.")
+
+
+class Process:
+    def __init__(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._child = subprocess.Popen(
+                # -P: a folder named `engine` in the working directory is not ours.
+                [sys.executable, "-P", "-m", "service.pool.child", str(theirs.fileno())],
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    async def warm(self) -> None:
+        """Raises EOFError if the process ends first."""
+        await self._speaks_within(None)
+        self._pipe.recv()
+
+    async def perform(self, task: Task, request: IO[bytes], reply: IO[bytes], left: ClientLeft) -> Outcome:
+        """After an error the process is in an unknown state, and must be killed."""
+        loop, settings = asyncio.get_running_loop(), task.settings
+        deadline = loop.time() + settings.max_seconds
+        try:
+            self._pipe.send(task)
+            for file in request, reply:
+                send_handle(self._pipe, file.fileno(), self._child.pid)
+            while not await self._speaks_within(_WATCH_SECONDS):
+                if self.memory_bytes() > settings.max_memory_bytes:
+                    raise out_of_memory()
+                if loop.time() > deadline:
+                    limit = f"{settings.max_seconds:g} seconds (GRADSTITCH_MAX_SECONDS)"
+                    raise OutOfTime("time_limit", f"The request ran past the limit of {limit}.")
+                if await left():
+                    raise client_left()
+            outcome: Outcome = self._pipe.recv()
+        except (EOFError, OSError):
+            raise await self._cause_of_death() from None
+        return outcome
+
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def memory_bytes(self) -> int:
+        """Resident memory less mapped files, on Linux. A cap on address space would count idle reserves."""
+        try:
+            _, resident, shared, *_ = Path(f"/proc/{self._child.pid}/statm").read_text().split()
+        except OSError:
+            return 0
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    async def kill(self) -> int:
+        """Returns the exit status."""
+        self._child.kill()
+        self._pipe.close()
+        return await asyncio.to_thread(self._child.wait)
+
+    async def _cause_of_death(self) -> GradstitchError:
+        if await self.kill() in _CRASHES:
+            return Refused(
+                "graph_crashed", "The graph crashed ONNX's native code, so it is probably malformed."
+            )
+        return Unavailable("process_lost", "The process that held this request was killed. Try again.")
+
+    async def _speaks_within(self, seconds: float | None) -> bool:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        descriptor = self._pipe.fileno()
+        loop.add_reader(descriptor, readable.set)
+        try:
+            async with asyncio.timeout(seconds):
+                return await readable.wait()
+        except TimeoutError:
+            return False
+        finally:
+            loop.remove_reader(descriptor)

@@ -1,0 +1,1 @@
+"""What the service and the worker share: the token guard, problem+json, logs, metrics and listening."""

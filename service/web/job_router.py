@@ -1,0 +1,115 @@
+"""The route of a job. The front process only moves bytes: a pool process parses, works and encodes."""
+
+import os
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import ExitStack
+from functools import partial
+from tempfile import TemporaryFile
+from typing import IO, Annotated, Any
+
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from starlette.types import Receive, Scope, Send
+
+from schemas.base import Message
+from schemas.problem import Problem
+from service.jobs import Job
+from service.pool.messages import Task
+from service.pool.pool import Pool
+from service.problems import STATUSES, InternalError
+from service.web.responses import PROBLEM_JSON, problem_response
+from service.web.uploads import receive_body
+
+_CHUNK_BYTES = 1 << 20
+
+
+def job_router(
+    job: Job, *, summary: str, request: type[Message], reply: type[Message], examples: Mapping[str, Any]
+) -> APIRouter:
+    """`request`, `reply` and `examples` (whole JSON requests, by title) are for the OpenAPI document."""
+
+    class JobRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            return partial(_answer, job)
+
+    def signature(body: Any) -> None:
+        """Never called: FastAPI reads the JSON request's schema from it."""
+
+    named: dict[str, Any] = {title: {"summary": title, "value": value} for title, value in examples.items()}
+    signature.__annotations__["body"] = Annotated[request, Body(openapi_examples=named)]
+    router = APIRouter(route_class=JobRoute)
+    router.add_api_route(
+        job.path,
+        signature,
+        methods=["POST"],
+        operation_id=job.path.strip("/"),
+        summary=summary,
+        description=request.__doc__ or summary,
+        tags=["graphs"],
+        response_model=reply,
+        responses=_problems(),
+        openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _multipart(job)}}}},
+    )
+    return router
+
+
+def _problems() -> dict[int | str, dict[str, Any]]:
+    content = {PROBLEM_JSON: {"schema": Problem.model_json_schema()}}
+    return {
+        status: {"description": kind.__doc__, "content": content}
+        for kind, status in STATUSES.items()
+        if kind is not InternalError
+    }
+
+
+def _multipart(job: Job) -> dict[str, Any]:
+    file = {"type": "string", "format": "binary", "description": "An ONNX file."}
+    options = {"type": "string", "description": "The rest of the JSON request.", "examples": ["{}"]}
+    properties = dict.fromkeys(job.graphs, file) | {"options": options}
+    return {"type": "object", "properties": properties, "required": list(job.graphs)}
+
+
+async def _answer(job: Job, request: Request) -> Response:
+    state = request.app.state
+    pool: Pool = state.pool
+    task = Task(job, request.headers.get("content-type", ""), state.settings)
+    with pool.place(), TemporaryFile() as body, ExitStack() as cleanup:
+        reply = cleanup.enter_context(TemporaryFile())
+        started = time.perf_counter()
+        await receive_body(request, body, task.settings)
+        received = time.perf_counter()
+        outcome = await pool.perform(task, body, reply, request.is_disconnected)
+        finished = time.perf_counter()
+
+        timings = {"upload": received - started, "queue": finished - received - outcome.seconds}
+        timings |= outcome.timings
+        for stage, seconds in timings.items():
+            state.metrics.stages.labels(stage).inc(seconds)
+        headers = {"Server-Timing": ", ".join(f"{stage};dur={s * 1000:.2f}" for stage, s in timings.items())}
+
+        if outcome.problem:
+            request.state.log["code"] = outcome.problem["code"]
+            if outcome.traceback:
+                request.state.log["traceback"] = outcome.traceback
+            return problem_response(outcome.problem, headers)
+        size = reply.seek(0, os.SEEK_END)
+        reply.seek(0)
+        if size <= _CHUNK_BYTES:
+            return Response(reply.read(), headers=headers, media_type="application/json")
+        headers["Content-Length"] = str(size)
+        return _FileStream(reply, cleanup.pop_all(), headers)
+
+
+class _FileStream(StreamingResponse):
+    """Closes its file whether or not the client stays to read it."""
+
+    def __init__(self, file: IO[bytes], cleanup: ExitStack, headers: Mapping[str, str]) -> None:
+        chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
+        super().__init__(chunks, headers=headers, media_type="application/json")
+        self._cleanup = cleanup
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._cleanup:
+            await super().__call__(scope, receive, send)

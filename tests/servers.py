@@ -1,0 +1,73 @@
+"""Real gradstitch processes on loopback, for tests and benchmarks."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).parent.parent
+GRADSTITCH = [sys.executable, "-m", "service.cli"]
+
+
+def environment(**settings):
+    """This process's, with `name=value` as GRADSTITCH_NAME and no other such variable."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("GRADSTITCH_")}
+    ours = {f"GRADSTITCH_{name.upper()}": str(value) for name, value in settings.items()}
+    return inherited | ours | {"PYTHONPATH": str(ROOT)}
+
+
+def gradstitch(*arguments, **settings):
+    command = [*GRADSTITCH, *map(str, arguments)]
+    return subprocess.run(command, env=environment(**settings), capture_output=True, text=True, timeout=120)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+    def children(self):
+        """The ids of its pool processes, on Linux."""
+        pid = self.process.pid
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+@contextmanager
+def serving(command=(*GRADSTITCH, "serve", "--port", "0"), env=None, **settings):
+    """A server that is ready, with one pool process unless `processes` says otherwise."""
+    env = environment(**{"processes": 1} | settings) | (env or {})
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        log = Path(output.name)
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+
+        def address():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"running on (http://[\d.:]+)", log.read_text())
+
+        try:
+            url = wait_for(address)[1]
+            with httpx.Client() as client:
+                wait_for(lambda: client.get(f"{url}/readyz").is_success)
+            yield Server(url, process, log)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
