@@ -43,6 +43,8 @@ class Architecture:
     """What those sizes must be a multiple of."""
     gain: float = 1.0
     """Scales the random weights."""
+    fold: bool = True
+    """False where an exporter's constant folding would compute weights into tensors with no PyTorch twin."""
 
     def draw_inputs(self, **dims: int) -> dict[str, Tensor]:
         sizes = {"batch": BATCH, **self.dims, **dims}
@@ -72,13 +74,16 @@ def randomize(architecture: Architecture) -> None:
 
     Freshly initialized biases and norms are equal, and exporters merge equal tensors.
     """
-    for weight in architecture.module.parameters():
+    module = Positional(architecture)
+    norms = [norm for norm in module.modules() if isinstance(norm, nn.modules.batchnorm._BatchNorm)]
+    for norm in norms:
+        norm.reset_parameters()
+    for weight in module.parameters():
+        weight.requires_grad_()
         if weight.squeeze().ndim > 1:
             weight.normal_(std=architecture.gain * weight[0].numel() ** -0.5)
         else:
             weight.add_(0.1 * torch.randn_like(weight))
-    module = Positional(architecture)
-    norms = [norm for norm in module.modules() if isinstance(norm, nn.modules.batchnorm._BatchNorm)]
     if not norms:
         return
     for norm in norms:

@@ -1,4 +1,4 @@
-"""Builds the zoo's models and exports them, with each exporter's default folding and optimization."""
+"""Builds the zoo's models and exports them."""
 
 import io
 import warnings
@@ -6,9 +6,10 @@ import warnings
 import onnx
 import torch
 
-from benchmarks.zoo import Export, Size, families
+from benchmarks.zoo import Export, Size, families, further, handwritten
 from benchmarks.zoo.architecture import Architecture, Positional, randomize
 
+FURTHER = further.BUILDERS | handwritten.BUILDERS
 OUTPUT = "output"
 # One exporter writes Gelu as an operator and the other spells it out, so both forms are covered.
 OPSETS = {"dynamo": 20, "torchscript": 17}
@@ -16,7 +17,7 @@ OPSETS = {"dynamo": 20, "torchscript": 17}
 
 def build(name: str, size: Size) -> Architecture:
     torch.manual_seed(0)
-    architecture = families.BUILDERS[name](size == "tiny")
+    architecture = FURTHER[name]() if name in FURTHER else families.BUILDERS[name](size == "tiny")
     randomize(architecture)
     return architecture
 
@@ -32,6 +33,7 @@ def export(spec: Export) -> onnx.ModelProto:
         "input_names": list(architecture.inputs),
         "output_names": [OUTPUT],
         "opset_version": OPSETS[spec.exporter],
+        "optimize" if spec.exporter == "dynamo" else "do_constant_folding": architecture.fold,
     }
     with warnings.catch_warnings(action="ignore"):
         if spec.exporter == "dynamo":

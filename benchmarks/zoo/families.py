@@ -149,7 +149,7 @@ MOBILENET_LARGE = [
 MOBILENET_TINY = [
     (3, 4, 4, False, False, 1),
     (3, 12, 6, False, False, 2),
-    (5, 16, 8, True, True, 2),
+    (5, 24, 8, True, True, 2),
     (5, 24, 8, True, True, 1),
 ]
 
@@ -177,10 +177,13 @@ def bart(tiny: bool) -> Architecture:
 
 def swin(tiny: bool) -> Architecture:
     side, width, depths = (32, 8, [2, 2]) if tiny else (128, 48, [2, 2, 6, 2])
-    heads = [2, 4, 8, 16][: len(depths)]
-    config = hf.SwinConfig(
-        image_size=side, embed_dim=width, depths=depths, num_heads=heads, window_size=4, num_labels=10
-    )
+    sizes = {
+        "embed_dim": width,
+        "depths": depths,
+        "num_heads": [2, 4, 8, 16][: len(depths)],
+        "window_size": 4,
+    }
+    config = hf.SwinConfig(**sizes, image_size=side, num_labels=10, attn_implementation="eager")
     return Architecture(hf.SwinForImageClassification(config), images(side))
 
 

@@ -57,7 +57,7 @@ class Twin:
         )
 
     def unmatched(self) -> list[str]:
-        """Parameters that took part in the last sample, and that the exporter computed something else from."""
+        """Parameters that took part in the last sample but that the exporter folded into something else."""
         matched = {id(weight) for weight, _ in self.origins.values()}
         parameters = self.module.named_parameters()
         return [name for name, weight in parameters if weight.grad is not None and id(weight) not in matched]

@@ -1,0 +1,1 @@
+"""Compile time and step time beside onnx-ad, onnxruntime-training and PyTorch."""

@@ -1,0 +1,65 @@
+"""The job that every contender is given: one model, with weights as inputs, and the gradients wanted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from benchmarks.zoo import Export
+from engine.compiler import autodiff
+from engine.context import Context
+from schemas.autodiff import AutodiffOptions
+from tests.models.samples import Arrays, Sample
+
+
+class WrongGradientsError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Workload:
+    export: Export
+    model: bytes
+    nodes: int
+    feeds: Arrays
+    """The inputs and the weights."""
+    sample: Sample
+
+    @classmethod
+    def of(cls, export: Export) -> "Workload":
+        model, sample = export.model(), export.sample()
+        graph, feeds, trained = model.graph, dict(sample.inputs), set(sample.weights)
+        declared = [value for value in graph.value_info if value.name not in trained]
+        constants = [tensor for tensor in graph.initializer if tensor.name not in trained]
+        for tensor in graph.initializer:
+            if tensor.name in trained:
+                feeds[tensor.name] = numpy_helper.to_array(tensor)
+                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        graph.CopyFrom(
+            helper.make_graph(graph.node, graph.name, graph.input, graph.output, constants, None, declared)
+        )
+        return cls(export, model.SerializeToString(), len(graph.node), feeds, sample)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"gradsRequired": self.sample.weights}
+
+    def check(self, gradients: Arrays) -> None:
+        """A time counts only with PyTorch's gradients. Norms forgive the odd ReLU that rounding flips."""
+        norms = {name: np.linalg.norm(self.sample.gradients[name]) for name in self.sample.weights}
+        floor = 1e-5 * max(norms.values())
+        for name, norm in norms.items():
+            expected = self.sample.gradients[name]
+            if not np.linalg.norm(gradients[name].reshape(expected.shape) - expected) <= 0.02 * norm + floor:
+                raise WrongGradientsError(f"wrong gradient for {name}")
+
+
+def differentiate(model: bytes, **options: Any) -> dict[str, Any]:
+    return autodiff(onnx.load_from_string(model), AutodiffOptions.model_validate(options), Context())
+
+
+def compile_to_bytes(model: bytes, **options: Any) -> list[bytes]:
+    reply = differentiate(model, **options)
+    return [reply[part].SerializeToString() for part in ("fwdGraph", "bwdGraph")]
