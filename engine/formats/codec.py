@@ -79,7 +79,7 @@ def serialize(model: ModelProto, shelf: Shelf) -> list[Bytes]:
 def load_json(content: Bytes, what: str) -> dict[str, Any]:
     view = memoryview(content)
     try:
-        data = orjson.loads(view[3:] if view[:3] == codecs.BOM_UTF8 else view)
+        data = orjson.loads(view[3:] if bytes(view[:3]) == codecs.BOM_UTF8 else view)
     except orjson.JSONDecodeError as error:
         raise Unreadable("unreadable_json", f"{what} is not JSON in UTF-8: {error}.") from None
     if not isinstance(data, dict):

@@ -1,5 +1,6 @@
 """The command line. Each module of `service.cli.commands` is one command, imported only when named."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -12,6 +13,8 @@ from service.discovery import module_names
 
 
 def main() -> None:
+    # Compiling does no linear algebra, and numpy's idle threads would spin as each process starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,

@@ -1,8 +1,8 @@
 """Running a job on a service."""
 
 import random
-import time
 from collections.abc import Callable
+from time import sleep
 from typing import Any
 
 import httpx
@@ -48,7 +48,7 @@ def run_remotely(
                 pause = max(0.25 * 2**attempt, error.facts.get("retryAfter", 0))
                 say(f"{error.detail} Retrying")
                 # Spread out, or the builds that were turned away together come back together.
-                time.sleep(min(pause, _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.5))
+                sleep(min(pause, _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.5))
                 attempt += 1
 
 

@@ -21,6 +21,7 @@ from engine.errors import GradstitchError
 from engine.formats import Shelf
 from engine.formats.blobs import dump_json
 from engine.formats.codec import encode_lazily
+from schemas.graphs import GraphFormat
 from service.examples import DENSE_LAYER
 from service.jobs import map_graphs, new_context
 from service.jobs.autodiff import AUTODIFF
@@ -40,7 +41,7 @@ def perform(task: Task, body: Body, reply_file: BinaryIO) -> Outcome:
             models, options = read_request(task.job, body, task.content_type, shelf)
         reply = task.job.run(models, options, context)
         with context.stage("encode"):
-            graph_format = getattr(options, "graph_format", "json")
+            graph_format: GraphFormat = getattr(options, "graph_format", "json")
             encoded = map_graphs(reply, lambda model: encode_lazily(model, graph_format, shelf))
             reply_file.writelines(dump_json(encoded))
     except GradstitchError as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import mmap
-import os
 import signal
 import subprocess
 import sys
@@ -36,7 +35,6 @@ class Process:
             self._child = subprocess.Popen(
                 # -P: a folder named `engine` in the working directory is not ours.
                 [sys.executable, "-P", "-m", "service.pool.child", str(theirs.fileno())],
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
