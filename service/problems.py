@@ -35,6 +35,11 @@ def internal_error() -> InternalError:
     )
 
 
+def out_of_resources(error: OSError) -> Unavailable:
+    """A full disk, say. Another replica, or a later moment, may have room."""
+    return Unavailable("out_of_resources", f"The service could not store the request: {error.strerror}.")
+
+
 def to_problem(error: GradstitchError) -> dict[str, Any]:
     status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 500)
     known = problem(status, error.code, _clipped(error.detail))

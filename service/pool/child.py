@@ -1,7 +1,6 @@
 """A pool process: takes one task at a time until the front process hangs up."""
 
 import gc
-import io
 import math
 import mmap
 import os
@@ -13,7 +12,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import BinaryIO
 
 import orjson
 
@@ -28,11 +26,11 @@ from service.jobs.autodiff import AUTODIFF
 from service.pool.messages import Outcome, Task
 from service.pool.process import out_of_memory
 from service.pool.reading import Body, read_request
-from service.problems import internal_error, to_problem
+from service.problems import internal_error, out_of_resources, to_problem
 from service.settings import Settings
 
 
-def perform(task: Task, body: Body, reply_file: BinaryIO) -> Outcome:
+def perform(task: Task, body: Body, reply_file: int) -> Outcome:
     started = time.perf_counter()
     context, shelf = new_context(task.settings), Shelf()
     problem = trace = None
@@ -43,7 +41,7 @@ def perform(task: Task, body: Body, reply_file: BinaryIO) -> Outcome:
         with context.stage("encode"):
             graph_format: GraphFormat = getattr(options, "graph_format", "json")
             encoded = map_graphs(reply, lambda model: encode_lazily(model, graph_format, shelf))
-            reply_file.writelines(dump_json(encoded))
+            _write(encoded, reply_file)
     except GradstitchError as error:
         problem = to_problem(error)
     except MemoryError:
@@ -53,6 +51,14 @@ def perform(task: Task, body: Body, reply_file: BinaryIO) -> Outcome:
     return Outcome(time.perf_counter() - started, context.timings, problem, trace)
 
 
+def _write(reply: object, descriptor: int) -> None:
+    try:
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.writelines(dump_json(reply))
+    except OSError as error:
+        raise out_of_resources(error) from None
+
+
 def _serve_one(front: Connection) -> None:
     task: Task = front.recv()
     # The front process enforces the time limit. This ends a hang if that process is gone.
@@ -60,7 +66,7 @@ def _serve_one(front: Connection) -> None:
     with os.fdopen(recv_handle(front), "rb") as request, os.fdopen(recv_handle(front), "wb") as reply:
         size = os.fstat(request.fileno()).st_size
         body: Body = mmap.mmap(request.fileno(), size, access=mmap.ACCESS_READ) if size else b""
-        outcome = perform(task, body, reply)
+        outcome = perform(task, body, reply.fileno())
     signal.alarm(0)
     front.send(outcome)
 
@@ -73,17 +79,16 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
     warm_up = Task(AUTODIFF, "application/json", Settings())
-    perform(warm_up, orjson.dumps({"fwdGraph": DENSE_LAYER}), io.BytesIO())
+    with Path(os.devnull).open("wb") as nowhere:
+        perform(warm_up, orjson.dumps({"fwdGraph": DENSE_LAYER}), nowhere.fileno())
 
     # A graph is many small objects that all live until the reply: collect between tasks, not during them.
-    gc.collect()
-    gc.freeze()
     gc.disable()
     with suppress(EOFError, ConnectionError):
         front.send(None)
         while True:
             _serve_one(front)
-            gc.collect()
+            gc.collect(generation=0)
 
 
 if __name__ == "__main__":

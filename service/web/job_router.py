@@ -18,7 +18,7 @@ from schemas.problem import Problem
 from service.jobs import Job
 from service.pool.messages import Task
 from service.pool.pool import Pool
-from service.problems import STATUSES, InternalError
+from service.problems import STATUSES, InternalError, out_of_resources
 from service.web.responses import PROBLEM_JSON, problem_response
 from service.web.uploads import receive_body
 
@@ -72,6 +72,13 @@ def _multipart(job: Job) -> dict[str, Any]:
 
 
 async def _answer(job: Job, request: Request) -> Response:
+    try:
+        return await _through_the_pool(job, request)
+    except OSError as error:
+        raise out_of_resources(error) from None
+
+
+async def _through_the_pool(job: Job, request: Request) -> Response:
     state = request.app.state
     pool: Pool = state.pool
     task = Task(job, request.headers.get("content-type", ""), state.settings)
