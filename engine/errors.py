@@ -37,6 +37,10 @@ class OutOfTime(GradstitchError):
     """The work ran past its time limit."""
 
 
+class CannotDifferentiate(Exception):
+    """Raised by a rule, with the reason. The sweep reports every such node in one `unsupported_op`."""
+
+
 def invalid_graph(detail: str, **facts: Any) -> Refused:
     return Refused("invalid_graph", detail, **facts)
 

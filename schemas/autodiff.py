@@ -10,7 +10,12 @@ from schemas.graphs import BwdGraphInfo, CalledGraphGradInfo, GraphFormat, WireG
 from schemas.verify import Verification, Verify
 
 StitchStrategy = Literal[
-    "RecomputeMinimal", "RecomputeAllNonInputs", "AddFwdOutputs", "SafeAddFwdOutputs", "Budgeted", "Unstitched"
+    "RecomputeMinimal",
+    "RecomputeAllNonInputs",
+    "AddFwdOutputs",
+    "SafeAddFwdOutputs",
+    "Budgeted",
+    "Unstitched",
 ]
 Part = Literal["fwdGraph", "bwdGraph", "jointGraph", "report", "curve", "dot"]
 

@@ -1,0 +1,1 @@
+"""The reverse sweep, over a graph and all the graphs that it calls."""

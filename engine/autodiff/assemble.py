@@ -1,0 +1,73 @@
+"""Turns what a sweep built into a backward graph with the promised inputs, outputs and names."""
+
+from collections.abc import Sequence
+
+from engine.build.builder import Builder
+from engine.build.value import Value
+from engine.ir.backward import GRADIENT_PREFIX, Backward, Connection
+from engine.ir.graph import Graph, Node, unique
+from engine.ir.types import gradient_type
+from engine.stitch.recompute import recompute
+
+CHEAP_ON_WEIGHTS = frozenset({"Cast", "DequantizeLinear", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+
+
+def assemble(
+    builder: Builder, provided: Sequence[str], required: Sequence[str], gradients: Sequence[Value]
+) -> Backward:
+    """`builder.inputs` are the gradients of `provided`, and `gradients` those of `required`."""
+    model, forward = builder.model, builder.forward
+    graph_id = model.new_id(f"{forward.id}_bwd")
+    graph = builder.close(graph_id, "function", [gradient.name for gradient in gradients])
+    graph.operator = (forward.operator[0], graph_id, "")
+    connections = [Connection(name, True) for name in provided] + [
+        Connection(name, False) for name in graph.captured_inputs
+    ]
+    graph.captures = 0
+    _name_outputs(builder, graph, required)
+    backward = Backward(forward, graph, connections, list(required))
+    recompute(model, backward, _forms_of_weights(builder, backward.saved))
+    return backward
+
+
+def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> None:
+    """Give each output its own name, and drop the Identity nodes that the sweep leaves behind."""
+    names: dict[str, str] = {}
+    for node in graph.nodes:
+        if node.op == "Identity":
+            names[node.outputs[0]] = names.get(node.inputs[0], node.inputs[0])
+    nodes = [node for node in graph.nodes if node.op != "Identity"] if names else graph.nodes
+    inputs, renames, copies = set(graph.inputs), {}, []
+    for position, fwd_id in enumerate(required):
+        made = names.get(graph.outputs[position], graph.outputs[position])
+        name = graph.outputs[position] = unique(GRADIENT_PREFIX + fwd_id, builder.types)
+        graph.types[name] = builder.types[name] = gradient_type(builder.types[fwd_id])
+        if made in inputs or made in renames:
+            copies.append(Node("Identity", (renames.get(made, made),), (name,)))
+        else:
+            renames[made] = name
+    names = {alias: renames.get(name, name) for alias, name in names.items()} | renames
+    changed = set(names)
+    graph.nodes = [
+        node if changed.isdisjoint(node.inputs) and changed.isdisjoint(node.outputs) else node.renamed(names)
+        for node in nodes
+    ] + copies
+    for name in names:
+        graph.types.pop(name, None)
+
+
+def _forms_of_weights(builder: Builder, saved: Sequence[str]) -> list[str]:
+    """Saved tensors that are only a weight dequantized, cast or rearranged: saving one would copy the weight."""
+    forward = builder.forward
+    given = set(forward.inputs)
+
+    def is_form(name: str, depth: int, of_input: bool) -> bool:
+        node = builder.producers.get(name)
+        if node is None:
+            return of_input or name not in given
+        if node.op == "Constant":
+            return True
+        quantized = of_input or node.op == "DequantizeLinear"
+        return depth > 0 and node.op in CHEAP_ON_WEIGHTS and all(is_form(x, depth - 1, quantized) for x in node.inputs)
+
+    return [name for name in saved if name in builder.producers and is_form(name, 4, of_input=False)]

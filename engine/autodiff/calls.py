@@ -1,0 +1,72 @@
+"""The gradients of a function call and of If, from the backward graphs of what they call."""
+
+from collections.abc import Callable, Mapping
+
+from engine.autodiff.accumulate import Gradients, total, zero_gradient
+from engine.autodiff.paths import Step
+from engine.autodiff.sweep import Contributions
+from engine.autodiff.wiring import wiring_of
+from engine.build.builder import current
+from engine.build.control import call, if_else, inline
+from engine.build.value import Value, named, retyped
+from engine.ir.backward import Backward
+from engine.ir.graph import CALLEE, Graph, Node
+from engine.ir.types import Rebinding, gradient_type
+
+
+def call_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, Backward]) -> Contributions:
+    node, builder = step.node, current()
+    callee = (node.graphs or {})[CALLEE]
+    if callee not in backwards:
+        return []
+    # The call takes all of the function's outputs, those that stitching added included.
+    rebind = Rebinding(callee.types_of(callee.inputs), [builder.types[name] for name in node.inputs])
+    for position, name in enumerate(callee.outputs):
+        builder.give_output(node, position, rebind(callee.types[name]))
+    backward = backwards[callee]
+    return _for_inputs(step, backward, call(backward.graph, _arguments(node, g, backward)))
+
+
+def if_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, Backward]) -> Contributions:
+    node = step.node
+    # Saving a random draw from a branch gave the node outputs that the builder has not seen.
+    current().types.update((name, current().forward.types[name]) for name in node.outputs[len(g) :])
+    names = list(dict.fromkeys(node.inputs[position] for position in step.wanted))
+
+    def branch(attribute: str) -> Callable[[], list[Value]]:
+        def build() -> list[Value]:
+            gradients = Gradients()
+            if backward := backwards.get((node.graphs or {})[attribute]):
+                for name, gradient in _for_inputs(
+                    step, backward, inline(backward.graph, _arguments(node, g, backward))
+                ):
+                    gradients.add(name, gradient)
+            totals = [gradients.total(name) or zero_gradient(named(name)) for name in names]
+            return [retyped(total, gradient_type(named(name).type)) for name, total in zip(names, totals)]
+
+        return build
+
+    return zip(names, if_else(named(node.inputs[0]), branch("then_branch"), branch("else_branch"))) if names else []
+
+
+def _arguments(node: Node, g: list[Value | None], backward: Backward) -> list[Value]:
+    """The inputs of a called graph's backward graph, in the caller's terms."""
+    wiring = wiring_of(node, backward.forward)
+    outer = {inner: name for inner, name in wiring.outputs if name} | {
+        inner: node.inputs[at] for at, inner in wiring.inputs
+    }
+    seeds: dict[str, list[Value]] = {}
+    for (inner, _), gradient in zip(wiring.outputs, g):
+        seeds.setdefault(inner, []).extend([gradient] if gradient else [])
+    return [
+        (total(seeds[c.fwd_id]) if seeds.get(c.fwd_id) else zero_gradient(named(outer[c.fwd_id])))
+        if c.is_gradient
+        else named(outer[c.fwd_id])
+        for c in backward.inputs
+    ]
+
+
+def _for_inputs(step: Step, backward: Backward, results: list[Value]) -> list[tuple[str, Value]]:
+    node, by_input = step.node, dict(zip(backward.outputs, results))
+    wired = wiring_of(node, backward.forward).inputs
+    return [(node.inputs[at], by_input[inner]) for at, inner in wired if at in step.wanted and inner in by_input]

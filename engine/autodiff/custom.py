@@ -1,0 +1,220 @@
+"""Backward graphs that the user gives: `calledGraphsGradInfo`, and the one posted to /stitch."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from onnx import ModelProto
+
+from engine.autodiff.accumulate import zero_gradient
+from engine.autodiff.paths import Names, Step
+from engine.autodiff.sweep import Contributions
+from engine.build.builder import current
+from engine.build.control import inline
+from engine.build.value import Value, named
+from engine.errors import Refused, quoted
+from engine.formats import decode
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes
+from engine.ir.backward import Backward, Connection
+from engine.ir.graph import Graph, Node
+from engine.ir.model import Model
+from engine.ir.read import read_companion, read_function
+from engine.ir.schema import join_op, split_op
+from engine.ir.types import Type, gradient_type, type_from_proto
+from schemas.graphs import BwdGraphInfo, CalledGraphGradInfo
+
+POSITIONAL = re.compile(r"(input|output)[_:]?(\d{1,6})")
+
+
+class CustomGradients:
+    def __init__(self, entries: Mapping[str, CalledGraphGradInfo]) -> None:
+        self._entries = entries
+        self._sources = {key: decode(entry.bwd_graph) for key, entry in entries.items() if entry.bwd_graph}
+        self._graphs: dict[Graph, str] = {}
+        self._ops = {join_op(*split_op(key)): key for key in entries if "::" in key}
+        self._for_ops: dict[object, Backward] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def models(self) -> list[ModelProto]:
+        return list(self._sources.values())
+
+    @property
+    def ops(self) -> Collection[str]:
+        return self._ops
+
+    def attach(self, model: Model) -> None:
+        """Find what each entry is for. One for a function also serves its specializations that have none."""
+        self._model = model
+        for key in self._entries:
+            op = join_op(*split_op(key))
+            nodes = [node for graph in model.graphs.values() for node in graph.nodes if node.op == op and "::" in key]
+            if key in model.graphs or not nodes:
+                named_graphs = [model.graph(key)]
+            else:
+                named_graphs = [
+                    callee for node in nodes for callee in (node.graphs or {}).values() if callee.kind == "function"
+                ]
+            if model.main in named_graphs:
+                raise _mismatch(key, "it names the main graph, which nothing calls")
+            if named_graphs:
+                self._ops.pop(op, None)
+            for graph in model.graphs.values():
+                if any(graph.source is other.source for other in named_graphs):
+                    self._graphs[graph] = graph.id if graph.id in self._entries else key
+
+    def has(self, graph: Graph) -> bool:
+        return graph in self._graphs
+
+    def covered_inputs(self, node: Node, graph: Graph | None) -> Collection[int] | None:
+        if graph is None:
+            return () if node.op in self._ops else None
+        if graph not in self._graphs:
+            return None
+        given = {connection.fwd_id for connection in self._entries[self._graphs[graph]].expected_outputs}
+        return [position for position, name in enumerate(graph.inputs) if name in given]
+
+    def for_graph(self, graph: Graph, sources: Names, sinks: Names, attributes: Attributes) -> Backward:
+        key = self._graphs[graph]
+        entry = self._entries[key]
+        backward = read_backward(self._model, graph, entry, self._sources.get(key), attributes, strict=graph.id == key)
+        _check_ends(backward)
+        _check_covers(backward, sources, sinks)
+        return backward
+
+    def operator_gradients(self, step: Step, g: list[Value | None]) -> Contributions | None:
+        node = step.node
+        if node.op not in self._ops:
+            return None
+        values = {f"{side}{i}": named(name) for side, names in _sides(node) for i, name in enumerate(names) if name}
+        seeds = {f"output{i}": gradient for i, gradient in enumerate(g) if gradient}
+        wanted = [f"input{position}" for position in step.wanted]
+        backward = self._for_operator(node, {name: value.type.plain for name, value in values.items()})
+        _check_covers(backward, wanted, seeds)
+        arguments = [
+            (seeds.get(fwd_id) or zero_gradient(values[fwd_id])) if is_gradient else values[fwd_id]
+            for fwd_id, is_gradient in backward.inputs
+        ]
+        results = dict(zip(backward.outputs, inline(backward.graph, arguments)))
+        return [(values[name].name, results[name]) for name in wanted]
+
+    def _for_operator(self, node: Node, types: dict[str, Type]) -> Backward:
+        if (case := (node.op, node.attributes, tuple(types.items()))) not in self._for_ops:
+            key = self._ops[node.op]
+            inputs, outputs = ([name for name in types if name.startswith(side)] for side in ("input", "output"))
+            signature = Graph(key, "function", inputs, outputs, [], types)
+            info = _by_position(self._entries[key], node.op, current().model)
+            self._for_ops[case] = read_backward(self._model, signature, info, self._sources.get(key), node.attributes)
+            _check_ends(self._for_ops[case])
+        return self._for_ops[case]
+
+
+def _sides(node: Node) -> list[tuple[str, Sequence[str]]]:
+    return [("input", node.inputs), ("output", node.outputs)]
+
+
+def _by_position(info: BwdGraphInfo, op: str, model: Model) -> BwdGraphInfo:
+    """An operator's tensors go by `input0`, `output0` and so on, or by their names at any one of its nodes."""
+    info = info.model_copy(deep=True)
+    connections = [*info.expected_inputs, *info.expected_outputs]
+    for node in (node for graph in model.graphs.values() for node in graph.nodes if node.op == op):
+        places = {name: f"{side}{i}" for side, names in _sides(node) for i, name in enumerate(names)}
+        if all(connection.fwd_id in places for connection in connections):
+            break
+    else:
+        places = {
+            c.fwd_id: f"{match[1]}{int(match[2])}" for c in connections if (match := POSITIONAL.fullmatch(c.fwd_id))
+        }
+    for connection in connections:
+        connection.fwd_id = places.get(connection.fwd_id, connection.fwd_id)
+    return info
+
+
+def read_backward(
+    model: Model,
+    forward: Graph,
+    info: BwdGraphInfo,
+    source: ModelProto | None,
+    attributes: Attributes = NO_ATTRIBUTES,
+    *,
+    strict: bool = True,
+) -> Backward:
+    """A given backward graph, typed and checked by `forward`. `strict` holds it to the shapes it declares too."""
+    inputs = [Connection(entry.fwd_id, entry.type == "FwdGrad") for entry in info.expected_inputs]
+    outputs = [entry.fwd_id for entry in info.expected_outputs]
+    if unknown := [name for name in (*(c.fwd_id for c in inputs), *outputs) if not name or name not in forward.types]:
+        known = quoted([*forward.inputs, *forward.outputs])
+        detail = (
+            f"The BwdGraphInfo names {quoted(unknown)}, but {quoted([forward.id])} has no such tensor. It has {known}."
+        )
+        raise Refused("unknown_tensor", detail, tensors=[name[:200] for name in unknown[:100]])
+    if any(entry.type != "FwdGrad" for entry in info.expected_outputs):
+        raise _mismatch(forward.id, "every entry of expectedOutputs must be of type FwdGrad")
+    types = [gradient_type(forward.types[name]) if is_gradient else forward.types[name] for name, is_gradient in inputs]
+    if source is None:
+        function = next((f for f in model.source.functions if f.name == info.bwd_graph_id), None)
+        if function is None:
+            detail = f"The entry for {quoted([forward.id])} has no bwdGraph, and the model has no function {quoted([info.bwd_graph_id])}."
+            raise Refused("unknown_graph", detail, graphs=[info.bwd_graph_id[:120]])
+        _check_count(forward, "inputs", len(function.input), len(inputs))
+        graph = read_function(model, function, attributes.protos, types)
+    else:
+        constants = {tensor.name for tensor in source.graph.initializer}
+        declared = [entry for entry in source.graph.input if entry.name not in constants]
+        _check_count(forward, "inputs", len(declared), len(inputs))
+        if strict:
+            _check_types(forward, "input", [type_from_proto(entry.type, lambda _: None) for entry in declared], types)
+        graph = read_companion(model, source, types)
+        graph.nodes[:0] = [Node("Constant", (), (n,), make_attributes(value=t)) for n, t in graph.initializers.items()]
+        graph.initializers, graph.passed = {}, {}
+    _check_count(forward, "outputs", len(graph.outputs), len(outputs))
+    _check_types(forward, "output", graph.types_of(graph.outputs), map(gradient_type, forward.types_of(outputs)))
+    graph.id = model.new_id(f"{forward.id}_bwd" if source is None else info.bwd_graph_id or f"{forward.id}_bwd")
+    graph.kind, graph.operator = "function", (forward.operator[0], graph.id, "")
+    return Backward(forward, graph, inputs, outputs)
+
+
+def _check_count(forward: Graph, side: str, actual: int, listed: int) -> None:
+    if actual != listed:
+        raise _mismatch(
+            forward.id, f"the backward graph has {actual} {side}, but expected{side.title()} lists {listed}"
+        )
+
+
+def _check_types(forward: Graph, side: str, actual: Iterable[Type], expected: Iterable[Type]) -> None:
+    for position, (have, need) in enumerate(zip(actual, expected)):
+        fits = not have.dtype or not need.dtype or have.dtype == need.dtype
+        if have.shape is not None and need.shape is not None:
+            sizes = [(a, b) for a, b in zip(have.shape, need.shape) if isinstance(a, int) and isinstance(b, int)]
+            fits = fits and len(have.shape) == len(need.shape) and all(a == b for a, b in sizes)
+        if not fits:
+            raise _mismatch(
+                forward.id, f"{side} {position} of the backward graph is a {have}, where a {need} is needed"
+            )
+
+
+def _check_ends(backward: Backward) -> None:
+    """A caller has gradients only of a called graph's outputs, and takes them only for its inputs."""
+    forward = backward.forward
+    if stray := [name for name in backward.provided if name not in forward.outputs]:
+        raise _mismatch(forward.id, f"it takes the gradient of {quoted(stray)}, which is not among the outputs")
+    if stray := [name for name in backward.outputs if name not in forward.inputs]:
+        raise _mismatch(forward.id, f"it gives the gradient of {quoted(stray)}, which is not among the inputs")
+
+
+def _check_covers(backward: Backward, sources: Iterable[str], sinks: Iterable[str]) -> None:
+    """A gradient that is left out would silently be zero."""
+    advice = "Add it, as zeros if that is meant, or cut the path with stopGradients"
+    if missing := sorted(set(sources) - set(backward.outputs)):
+        raise _mismatch(backward.forward.id, f"the gradient of the input {quoted(missing)} is needed. {advice}")
+    if missing := sorted(set(sinks) - set(backward.provided)):
+        raise _mismatch(backward.forward.id, f"it does not take the gradient that reaches {quoted(missing)}. {advice}")
+
+
+def _mismatch(graph_id: str, why: str) -> Refused:
+    return Refused(
+        "invalid_grad_info",
+        f"The BwdGraphInfo does not fit {quoted([graph_id])}: {why}.",
+        graphs=[graph_id[:120]],
+    )

@@ -1,0 +1,112 @@
+"""Differentiates a graph, and on the way each graph that it calls, once."""
+
+from collections.abc import Iterable, Sequence
+
+from engine.autodiff.accumulate import zero_gradient
+from engine.autodiff.assemble import assemble
+from engine.autodiff.calls import call_gradients, if_gradients
+from engine.autodiff.custom import CustomGradients
+from engine.autodiff.loops import loop_gradients
+from engine.autodiff.paths import Names, Path, PathFinder, Step
+from engine.autodiff.selection import select
+from engine.autodiff.sweep import Contributions, Sweep
+from engine.autodiff.unsupported import Unsupported
+from engine.autodiff.wiring import is_wired
+from engine.build.builder import Builder
+from engine.build.tensors import full, shape_of
+from engine.build.value import Value, named
+from engine.ir.backward import GRADIENT_PREFIX, Backward
+from engine.ir.graph import CALLEE, Graph, Node, unique
+from engine.ir.model import Model
+from engine.ir.types import gradient_type
+from engine.stitch.recompute import recompute
+from engine.stitch.stitcher import SafeAddFwdOutputs, Stitcher
+from schemas.autodiff import AutodiffOptions
+
+
+class Differentiation:
+    def __init__(self, model: Model, options: AutodiffOptions, stitcher: Stitcher, custom: CustomGradients) -> None:
+        self.model = model
+        self.options = options
+        self.stitcher = stitcher
+        self.custom = custom
+        self.paths = PathFinder(custom.covered_inputs if custom else None)
+        self.unsupported = Unsupported()
+        self.sweep = Sweep(self.paths, self.unsupported, self._call_rule, options.straight_through, custom.ops)
+        self.called: dict[tuple[Graph, Names, Names], Backward] = {}
+        """The backward graph of each called graph, stitched."""
+        self._demands: dict[Graph, tuple[Names, Names]] = {}
+
+    def differentiate(self, graph: Graph) -> Backward:
+        """The backward graph that the options ask for, not yet stitched."""
+        provided, required, path = select(graph, self.options, self.paths, self.model.warnings)
+        self._gather_demands(graph, path)
+        loss = self.options.loss
+        backward = self._build(graph, path, [] if loss else provided, required, loss, self.options.stop_gradients)
+        self.unsupported.refuse_if_any()
+        return backward
+
+    def _build(
+        self,
+        graph: Graph,
+        path: Path,
+        provided: Sequence[str],
+        required: Sequence[str],
+        loss: str | None = None,
+        stops: Iterable[str] = (),
+    ) -> Backward:
+        with Builder(self.model, graph).active() as builder:
+            seeds = []
+            for name in provided:
+                seed = builder.input(gradient_type(graph.types[name]), unique(GRADIENT_PREFIX + name, builder.types))
+                seeds.append((name, named(seed)))
+            if loss:
+                seeds.append((loss, full(shape_of(named(loss)), self.options.loss_scaling, graph.types[loss].dtype)))
+            gradients = self.sweep.run(path, seeds, stops)
+            del builder.inputs[len(provided) :]  # Stand-ins for what is unsupported.
+            totals = [gradients.total(name) or zero_gradient(named(name)) for name in required]
+            return assemble(builder, provided, required, totals)
+
+    def _gather_demands(self, root: Graph, path: Path) -> None:
+        """A function gets one backward function, which serves what any of its calls asks for."""
+        self._note_demands(path)
+        if self._demands:
+            for graph in root.family():
+                if graph in self._demands and not self.custom.has(graph):
+                    self._note_demands(self.paths.through(graph, *self._demands[graph]))
+
+    def _note_demands(self, path: Path) -> None:
+        for step in path.steps:
+            for graph, inner in step.inner.items() if step.inner else ():
+                sources, sinks = self._demands.get(graph, (frozenset(), frozenset()))
+                self._demands[graph] = (sources | inner.sources, sinks | inner.sinks)
+
+    def _backward_of(self, node: Node, graph: Graph, path: Path) -> Backward:
+        sources, sinks = self._demands.get(graph, (path.sources, path.sinks))
+        if (key := (graph, sources, sinks)) not in self.called:
+            if self.custom.has(graph):
+                backward = self.custom.for_graph(graph, sources, sinks, node.attributes)
+            else:
+                provided = [name for name in dict.fromkeys(graph.outputs) if name in sinks]
+                required = [name for name in graph.inputs if name in sources]
+                backward = self._build(graph, self.paths.through(graph, sources, sinks), provided, required)
+            if graph.kind == "function":
+                self.stitcher.stitch_function(backward)
+            elif graph.kind == "branch":
+                SafeAddFwdOutputs(self.model, self.options).stitch(backward)
+            else:
+                # By the time an iteration is revisited its outputs are gone too. The loop records random draws.
+                recompute(self.model, backward, set(backward.saved) - set(graph.inputs))
+            self.called[key] = backward
+        return self.called[key]
+
+    def _call_rule(self, step: Step, g: list[Value | None]) -> Contributions | None:
+        node = step.node
+        if not is_wired(node):
+            return self.custom.operator_gradients(step, g)
+        backwards = {
+            graph: self._backward_of(node, graph, path) for graph, path in (step.inner or {}).items() if path.sources
+        }
+        if CALLEE in (node.graphs or {}):
+            return call_gradients(step, g, backwards)
+        return (if_gradients if node.op == "If" else loop_gradients)(step, g, backwards)

@@ -1,0 +1,126 @@
+"""The gradient of Loop and Scan: a Loop that revisits the iterations, last first.
+
+The forward node records what each iteration started from. Each backward iteration recomputes the
+body from that, and carries the sums for captured tensors, so those take constant memory.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from engine.autodiff.accumulate import add, total, zero_gradient
+from engine.autodiff.history import History, keeps_its_shape, record
+from engine.autodiff.paths import Step
+from engine.autodiff.sweep import Contributions
+from engine.autodiff.wiring import wiring_of
+from engine.build.control import inline, loop
+from engine.build.tensors import flip, move_axis, reshape, widened
+from engine.build.value import Value, named, op
+from engine.ir.backward import Backward
+from engine.ir.calls import scan_layout
+from engine.ir.graph import Graph, Node
+from engine.ir.types import gradient_type
+
+
+class Stacked(NamedTuple):
+    """A tensor with one slice for each iteration, which the body knows as `name`."""
+
+    name: str
+    whole: Value
+    axis: int
+    backwards: bool
+
+
+def loop_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, Backward]) -> Contributions:
+    body = (step.node.graphs or {})["body"]
+    # A body that ignores what it is handed has no backward graph, yet after no trips a gradient passes.
+    nothing = Backward(body, Graph("", "function", [], [], [], {}), [], [])
+    return ReversedLoop(step, g, backwards.get(body, nothing)).gradients()
+
+
+class ReversedLoop:
+    def __init__(self, step: Step, g: list[Value | None], backward: Backward) -> None:
+        node, body = step.node, backward.forward
+        wiring = wiring_of(node, body)
+        self.backward = backward
+        self.outer = {inner: named(node.inputs[at]) for at, inner in wiring.inputs}
+        self.wanted = {inner for at, inner in wiring.inputs if at in step.wanted}
+        self.given = {name: gradient for name, gradient in zip(node.outputs, g) if gradient}
+        provided, required, count = set(backward.provided), set(backward.outputs), len(wiring.carried)
+
+        self.carried = [
+            c for c in wiring.carried if c.before in required or c.after in provided or c.final in self.given
+        ]
+        self.summed = [name for name in body.captured_inputs if name in required and name in self.wanted]
+        scanned = body.declared_inputs[count:] if node.op == "Scan" else []
+        self.scanned = _stacked(node, "input", [(name, self.outer[name]) for name in scanned])
+        self.sliced = [entry for entry in self.scanned if entry.name in required and entry.name in self.wanted]
+        results = _stacked(node, "output", [(inner, named(outer)) for inner, outer in wiring.outputs[count:]])
+        self.emitted = [entry._replace(whole=self._seed(entry.whole)) for entry in results if entry.name in provided]
+
+        recorded = [name for name in backward.saved if name not in (*body.captured_inputs, *scanned)]
+        recorded += [
+            c.before for c in self.carried if c.before not in required and not keeps_its_shape(node, body, c.before)
+        ]
+        if not recorded and not scanned:
+            recorded = body.inputs[:1]  # The iteration numbers tell how many trips there were.
+        self.histories: dict[str, History] = {name: record(node, body, name) for name in dict.fromkeys(recorded)}
+        if self.scanned:
+            self.trips = op.Gather(op.Shape(self.scanned[0].whole), self.scanned[0].axis)
+        else:
+            self.trips = self.histories[recorded[0]].length()
+        self.last = self.trips - 1
+
+    def gradients(self) -> Contributions:
+        finals = [named(carried.final) for carried in self.carried]
+        sums = [_summable(zero_gradient(self.outer[name])) for name in self.summed]
+        types = [gradient_type(x.type) for x in (*finals, *sums)]
+        results = loop(self.trips, [*map(self._seed, finals), *sums], self._revisit, types)
+        names = [carried.before for carried in self.carried] + self.summed
+        for name, gradient in zip(names, results):
+            if name in self.wanted:
+                yield self.outer[name].name, gradient.cast(gradient_type(self.outer[name].type).dtype)
+        for entry, gradient in zip(self.sliced, results[len(names) :]):
+            yield entry.whole.name, _in_original_order(gradient, entry)
+
+    def _revisit(self, turn: Value, state: list[Value]) -> list[Value]:
+        index = self.last - turn
+
+        def slice_of(entry: Stacked) -> Value:
+            return op.Gather(entry.whole, turn if entry.backwards else index, axis=entry.axis)
+
+        seeds = [(carried.after, gradient) for carried, gradient in zip(self.carried, state)]
+        seeds += [(entry.name, slice_of(entry)) for entry in self.emitted]
+        values = self.outer | {entry.name: slice_of(entry) for entry in self.scanned}
+        values |= {name: history.at(index) for name, history in self.histories.items()}
+        arguments = [
+            total([seed for name, seed in seeds if name == fwd_id]) if is_gradient else values[fwd_id]
+            for fwd_id, is_gradient in self.backward.inputs
+        ]
+        results = dict(zip(self.backward.outputs, inline(self.backward.graph, arguments)))
+        return [
+            *(results.get(carried.before) or zero_gradient(values[carried.before]) for carried in self.carried),
+            *(add(so_far, _summable(results[name])) for name, so_far in zip(self.summed, state[len(self.carried) :])),
+            *(results[entry.name] for entry in self.sliced),
+        ]
+
+    def _seed(self, output: Value) -> Value:
+        return self.given.get(output.name) or zero_gradient(output)
+
+
+def _stacked(node: Node, side: str, tensors: Sequence[tuple[str, Value]]) -> list[Stacked]:
+    return [
+        Stacked(*entry, *layout) for entry, layout in zip(tensors, scan_layout(node.attributes, side, len(tensors)))
+    ]
+
+
+def _summable(x: Value) -> Value:
+    return x if x.type.container else widened(x)
+
+
+def _in_original_order(gradient: Value, entry: Stacked) -> Value:
+    if not entry.backwards:
+        gradient = flip(gradient, [0])
+    if entry.whole.type.shape is None and entry.axis == 0:
+        return gradient
+    rest = list(entry.whole.shape)
+    return move_axis(reshape(gradient, [rest.pop(entry.axis), *rest]), 0, entry.axis)

@@ -1,0 +1,132 @@
+"""The reverse sweep: applies each node's rule along a path, last node first.
+
+The sweep alone prunes, sums and undoes broadcasting, so that a rule is only its formula.
+"""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+from engine.autodiff.accumulate import Gradients
+from engine.autodiff.paths import Path, PathFinder, Step
+from engine.autodiff.unsupported import Unsupported
+from engine.build.builder import current
+from engine.build.tensors import sum_to
+from engine.build.value import Value, named, retyped
+from engine.errors import CannotDifferentiate
+from engine.ir.graph import Node, is_random, live_nodes
+from engine.ir.types import gradient_type
+from engine.rules import RULES
+from engine.rules.registry import Lowering, Placed, Rule
+
+Contributions = Iterable[tuple[str, Value | Placed]]
+"""Gradients for a node's inputs, by tensor name."""
+CallRule = Callable[[Step, list[Value | None]], Contributions | None]
+"""Differentiates a node that calls graphs or has a custom gradient. None for any other node."""
+
+
+class Sweep:
+    def __init__(
+        self,
+        paths: PathFinder,
+        unsupported: Unsupported,
+        call_rule: CallRule,
+        straight_through: bool,
+        overridden: Container[str],
+    ) -> None:
+        self.paths = paths
+        self.unsupported = unsupported
+        self.call_rule = call_rule
+        self.straight_through = straight_through
+        self.overridden = overridden
+        """The operators whose gradient the user gives."""
+
+    def run(self, path: Path, seeds: Iterable[tuple[str, Value]], stops: Iterable[str] = ()) -> Gradients:
+        """Build the gradients of every tensor on `path`, in the current builder."""
+        gradients, stopped, builder = Gradients(), set(stops), current()
+        types = builder.types
+        for name, seed in seeds:
+            gradients.add(name, seed)
+        for step in path.steps:
+            node = step.node
+            g = [None if name in stopped else gradients.total(name) for name in node.outputs]
+            if not any(g):
+                continue
+            try:
+                for name, gradient in self._differentiate(step, g):
+                    if isinstance(gradient, Value) and gradient.type != types[name]:
+                        gradient = retyped(gradient, gradient_type(types[name]))
+                    gradients.add(name, gradient)
+            except CannotDifferentiate as reason:
+                self.unsupported.add(node, builder.forward, str(reason))
+                # Go on with stand-ins, so that one error can list everything that is unsupported.
+                for name in (node.inputs[position] for position in step.wanted):
+                    gradients.add(name, named(builder.input(gradient_type(types[name]))))
+        return gradients
+
+    def _differentiate(self, step: Step, g: list[Value | None]) -> Contributions:
+        node = step.node
+        rule = RULES.get(node.op)
+        if rule is None or node.op in self.overridden:
+            if (contributions := self.call_rule(step, g)) is not None:
+                return contributions
+            raise CannotDifferentiate("")
+        if rule.rounds and not self.straight_through:
+            raise CannotDifferentiate(
+                "it rounds activations, so the true gradient is zero; set straightThrough to treat rounding as the identity"
+            )
+        types = current().types
+        inputs = [Value(name, types[name]) if name else None for name in node.inputs]
+        result: Any = _apply(rule, node, g, inputs)
+        if isinstance(result, Lowering):
+            return self._through_lowering(result, step, g, inputs)
+        if result is None or isinstance(result, Value | Placed):
+            result = (result,)
+        contributions = []
+        for position in step.wanted:
+            gradient, x = result[position], inputs[position]
+            if callable(gradient):
+                gradient = gradient()
+            if gradient is not None and x is not None:
+                contributions.append((x.name, sum_to(gradient, x) if rule.broadcasts else gradient))
+        return contributions
+
+    def _through_lowering(
+        self, lowering: Lowering, step: Step, g: list[Value | None], inputs: list[Value | None]
+    ) -> Contributions:
+        """Build the lowered form among the backward nodes and sweep it. What no gradient reads is dropped later."""
+        builder, node = current(), step.node
+        start = len(builder.nodes)
+        # A new name for each input keeps merging and simplification from reaching past it.
+        sources = {}
+        for position in step.wanted:
+            name = node.inputs[position]
+            alias = builder.append(Node("Identity", (name,), ()), [builder.types[name].plain]).outputs[0]
+            sources[alias], inputs[position] = name, named(alias)
+        results = lowering.compute(*inputs)
+        outputs: Sequence[Value | None] = [results] if isinstance(results, Value) else results
+        seeds = []
+        for position, gradient in enumerate(g):
+            if gradient is not None:
+                if position >= len(outputs) or (output := outputs[position]) is None:
+                    raise CannotDifferentiate(f"a gradient reaches its output {position}, which has none")
+                retyped(output, builder.types[node.outputs[position]].plain)
+                seeds.append((output.name, gradient))
+        nodes, _ = live_nodes(builder.nodes[start:], [name for name, _ in seeds])
+        if any(is_random(lowered, builder.types) for lowered in nodes):
+            raise CannotDifferentiate("it draws random numbers that it does not give out")
+        with self.unsupported.within(node):
+            gradients = self.run(self.paths.between(nodes, builder.types, sources, [name for name, _ in seeds]), seeds)
+        return [(name, total) for alias, name in sources.items() if (total := gradients.total(alias))]
+
+
+def _apply(rule: Rule, node: Node, g: list[Value | None], inputs: list[Value | None]) -> object:
+    keywords = {}
+    if rule.keywords:
+        keywords = {name: value for name, value in node.attributes.items() if name in rule.keywords}
+        if "node" in rule.keywords:
+            keywords["node"] = node
+    if rule.all_outputs:
+        return rule.function(g, [named(name) if name else None for name in node.outputs], *inputs, **keywords)
+    if len(g) > 1 and any(g[1:]):
+        raise CannotDifferentiate("a gradient reaches one of its side outputs, which has none")
+    return rule.function(g[0], named(node.outputs[0]), *inputs, **keywords)

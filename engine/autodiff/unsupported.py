@@ -1,0 +1,53 @@
+"""Collects the nodes on a gradient path that cannot be differentiated, to report them all at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engine.errors import Refused, quoted
+from engine.ir.graph import Graph, Node
+
+NO_RULE = "it has no gradient rule; give one in calledGraphsGradInfo, or cut the path with stopGradients"
+
+
+class Unsupported:
+    def __init__(self) -> None:
+        self.found: list[dict[str, str]] = []
+        self._lowering: list[Node] = []
+
+    def add(self, node: Node, graph: Graph, reason: str) -> None:
+        if self._lowering:
+            node, reason = (
+                self._lowering[0],
+                f"it is computed with {node.op}, and {reason or 'that has no gradient rule'}",
+            )
+        entry = {
+            "op": node.op[:120],
+            "node": node.label[:120],
+            "graph": graph.id[:120],
+            "reason": reason or NO_RULE,
+        }
+        self.found.append(entry)
+
+    @contextmanager
+    def within(self, lowered: Node) -> Iterator[None]:
+        """Blame the user's node, not the nodes that it is lowered to."""
+        self._lowering.append(lowered)
+        try:
+            yield
+        finally:
+            self._lowering.pop()
+
+    def refuse_if_any(self) -> None:
+        if not self.found:
+            return
+        nodes = list({tuple(entry.values()): entry for entry in reversed(self.found)}.values())
+        groups: dict[tuple[str, str], list[str]] = {}
+        for entry in nodes:
+            groups.setdefault((entry["op"], entry["reason"]), []).append(entry["node"])
+        listed = [f"{op} (at {quoted(labels, most=3)}): {reason}." for (op, reason), labels in groups.items()]
+        raise Refused(
+            "unsupported_op",
+            " ".join(["A gradient would have to pass through what cannot be differentiated.", *listed[:50]]),
+            ops=sorted({op for op, _ in groups})[:1000],
+            nodes=nodes[:1000],
+        )

@@ -1,0 +1,167 @@
+"""Collects new nodes, typing each and merging equal ones as they come."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
+from typing import Literal
+
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
+from engine.ir.graph import RANDOM_OPS, Graph, Node, live_nodes
+from engine.ir.inference import tensor_of
+from engine.ir.model import Model
+from engine.ir.types import ABSENT, INT64, Type
+
+_current: ContextVar[Builder] = ContextVar("builder")
+current = _current.get
+
+
+class Builder:
+    """New nodes may read any tensor of `forward` by name; `close` finds out which ones they did."""
+
+    def __init__(self, model: Model, forward: Graph, parent: Builder | None = None) -> None:
+        self.model = model
+        self.forward = forward
+        self.parent = parent
+        self.nodes: list[Node] = []
+        self.types: dict[str, Type] = parent.types if parent else dict(forward.types)
+        self.producers: dict[str, Node] = parent.producers if parent else forward.producers()
+        self.helpers: dict[str, Node] = parent.helpers if parent else {}
+        """Nodes for the forward graph, which gets those that turn out to be needed."""
+        self.inputs: list[str] = []
+        self.memo: dict[object, object] = {}
+        """What was built once and can be used again, under any key."""
+        self._emitted: dict[tuple[str, tuple[str, ...], Attributes, int], Node] = {}
+        self._constants: dict[Type, str] = {}
+        self._known = model.inference.known
+
+    @contextmanager
+    def active(self) -> Iterator[Builder]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def nested(self) -> Builder:
+        """A builder for a branch or body. What it reads from this one is captured."""
+        return Builder(self.model, self.forward, self)
+
+    def input(self, known: Type, name: str = "") -> str:
+        self.inputs.append(name := name or next(self.model.names))
+        self.types[name] = known
+        return name
+
+    def emit(self, op: str, inputs: tuple[str, ...], attributes: Attributes = NO_ATTRIBUTES, outputs: int = 1) -> Node:
+        key = (op, inputs, attributes, outputs)
+        if (node := self._emitted.get(key)) is not None:
+            return node
+        types = self.types
+        case = (op, attributes, tuple([types[name] for name in inputs]), outputs)
+        results = self._known.get(case) or self.model.inference(case)
+        if outputs == 1:
+            name = next(self.model.names)
+            node = self.producers[name] = Node(op, inputs, (name,), attributes)
+            types[name] = results[0]
+            self.nodes.append(node)
+        else:
+            node = self.append(Node(op, inputs, (), attributes), results)
+        if op not in RANDOM_OPS:
+            self._emitted[key] = node
+        return node
+
+    def append(self, node: Node, results: Sequence[Type]) -> Node:
+        """Add a node whose output types the caller knows. It is never merged with another."""
+        self.nodes.append(node)
+        for known in results:
+            self.add_output(node, known)
+        return node
+
+    def add_output(self, node: Node, known: Type, purpose: str = "") -> str:
+        name = self.model.new_name(purpose) if purpose else next(self.model.names)
+        node.outputs += (name,)
+        self.types[name] = known
+        self.producers[name] = node
+        return name
+
+    def is_forward(self, node: Node) -> bool:
+        return any(name in self.forward.types for name in node.outputs if name)
+
+    def give_output(self, node: Node, position: int, known: Type) -> str:
+        """Have the node being differentiated give an optional output that it omits."""
+        if position < len(node.outputs) and node.outputs[position]:
+            return node.outputs[position]
+        name = self.model.new_name("saved")
+        if self.is_forward(node):
+            self.forward.types[name] = known
+        self.types[name], self.producers[name] = known, node
+        node.outputs = (*(*node.outputs, *[""] * position)[:position], name, *node.outputs[position + 1 :])
+        if node.proto is not None and not node.graphs:
+            node.proto = copy(node.proto)  # Other specializations may share the original.
+            node.proto.output[:] = node.outputs
+        return name
+
+    def constant(self, known: Type) -> str:
+        if (name := self._constants.get(known)) is None:
+            node = self.append(Node("Constant", (), (), constant_attributes(known)), [known])
+            name = self._constants[known] = node.outputs[0]
+        return name
+
+    def helper(
+        self, op: str, inputs: tuple[str, ...], attributes: Attributes = NO_ATTRIBUTES, outputs: int = 1
+    ) -> Node:
+        """Like `emit`, but in the forward graph if that holds the inputs, so that they need not be saved."""
+        if not all(name in self.forward.types or name in self.helpers for name in inputs):
+            return self.emit(op, inputs, attributes, outputs)
+        root = self
+        while root.parent:
+            root = root.parent
+        if (node := root._emitted.get(key := (f"forward {op}", inputs, attributes, outputs))) is None:
+            node = root._emitted[key] = Node(op, inputs, (), attributes)
+            for known in self.model.inference((op, attributes, tuple(self.types[name] for name in inputs), outputs)):
+                self.helpers[self.add_output(node, known, op.lower())] = node
+        return node
+
+    def close(
+        self, graph_id: str, kind: Literal["main", "function", "branch", "body"], outputs: Sequence[str]
+    ) -> Graph:
+        """The graph that computes `outputs`. Its last inputs are the tensors that it reads from outside."""
+        nodes, _ = live_nodes(self.nodes, outputs)
+        defined = {"", *self.inputs, *[name for node in nodes for name in node.outputs]}
+        read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *outputs])
+        outside = [name for name in read if name not in defined]
+        copied = {name: node for name in outside if (node := self._constant_node(name))}
+        captured = [name for name in outside if name not in copied]
+        if not self.parent:
+            self._add_helpers(captured)
+        nodes = [*copied.values(), *nodes]
+        names = [*self.inputs, *captured, *[name for node in nodes for name in node.outputs]]
+        types = {name: self.types[name] for name in names} | {"": ABSENT}
+        return Graph(graph_id, kind, [*self.inputs, *captured], list(outputs), nodes, types, len(captured))
+
+    def _constant_node(self, name: str) -> Node | None:
+        return constant_node(name, self.types[name], self.forward, self.producers.get(name))
+
+    def _add_helpers(self, needed: Sequence[str]) -> None:
+        for node in live_nodes(list(dict.fromkeys(self.helpers.values())), needed)[0]:
+            self.forward.nodes.append(node)
+            self.forward.types.update((name, self.types[name]) for name in node.outputs)
+
+
+def constant_attributes(known: Type) -> Attributes:
+    if known.dtype == INT64 and known.shape is not None and len(known.shape) == 1 and known.value:
+        return shared_attributes(value_ints=known.value)
+    return make_attributes(value=tensor_of(known))
+
+
+def constant_node(name: str, known: Type, graph: Graph, producer: Node | None) -> Node | None:
+    """A node that makes the tensor `name` of `graph` from nothing, if it is a constant."""
+    if producer is not None and producer.op == "Constant":
+        return Node("Constant", (), (name,), producer.attributes)
+    if name in graph.initializers and name not in graph.passed:
+        return Node("Constant", (), (name,), make_attributes(value=graph.initializers[name]))
+    if known.value is not None and known.constant is not None and not known.container:
+        return Node("Constant", (), (name,), constant_attributes(known))
+    return None

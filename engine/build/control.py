@@ -1,0 +1,89 @@
+"""Building branches and loops, and copying one graph into another."""
+
+from collections.abc import Callable, Sequence
+
+from engine.build.builder import current
+from engine.build.value import Value, named, op, retyped, scalar
+from engine.ir.attributes import make_attributes
+from engine.ir.dims import Dim, symbol
+from engine.ir.graph import CALLEE, Graph, Node
+from engine.ir.types import BOOL, INT64, Rebinding, Type, common_type
+
+Body = Callable[[Value, list[Value]], Sequence[Value]]
+"""From the iteration number and the carried values to the next carried values, then the values to stack."""
+
+
+def if_else(
+    condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    outer = current()
+    branches = {}
+    for name, build in (("then_branch", then), ("else_branch", otherwise)):
+        with outer.nested().active() as inner:
+            branches[name] = inner.close(outer.model.new_id(name), "branch", [x.name for x in build()])
+    yes, no = (graph.types_of(graph.outputs) for graph in branches.values())
+    return _append(Node("If", (condition.name,), (), graphs=branches), list(map(common_type, yes, no)))
+
+
+def loop(trips: Value | Dim, initial: Sequence[Value], body: Body, types: Sequence[Type] | None = None) -> list[Value]:
+    """Run `body` `trips` times. Returns the last carried values, then the stacked ones.
+
+    `types` must hold for the carried values in every iteration; by default they are those of `initial`.
+    """
+    outer = current()
+    count = trips if isinstance(trips, Value) else scalar(trips, INT64)
+    carried_types = [x.type.plain for x in initial] if types is None else list(types)
+    with outer.nested().active() as inner:
+        index, going, *carried = [
+            named(inner.input(known)) for known in (Type(INT64, ()), Type(BOOL, ()), *carried_types)
+        ]
+        results = list(body(index, carried))
+        if types is None:
+            results[: len(initial)] = map(retyped, results, carried_types)
+        graph = inner.close(outer.model.new_id("body"), "body", [going.name, *(x.name for x in results)])
+    length = symbol() if isinstance(trips, Value) else trips
+    stacked = [
+        Type(x.dtype, None if x.type.shape is None else (length, *x.type.shape)) for x in results[len(initial) :]
+    ]
+    node = Node("Loop", (count.name, scalar(True, BOOL).name, *(x.name for x in initial)), (), graphs={"body": graph})
+    return _append(node, carried_types + stacked)
+
+
+def call(function: Graph, arguments: Sequence[Value]) -> list[Value]:
+    domain, name, _ = function.operator
+    rebind = Rebinding(function.types_of(function.inputs), [x.type for x in arguments])
+    node = Node(f"{domain}::{name}", tuple(x.name for x in arguments), (), graphs={CALLEE: function})
+    return _append(node, [rebind(known) for known in function.types_of(function.outputs)])
+
+
+def _append(node: Node, results: Sequence[Type]) -> list[Value]:
+    node.inputs += tuple(name for graph in (node.graphs or {}).values() for name in graph.captured_inputs)
+    return [named(name) for name in current().append(node, results).outputs]
+
+
+def inline(graph: Graph, arguments: Sequence[Value | None]) -> list[Value]:
+    """Copy the nodes of `graph` into the one being built. None stands for an omitted input."""
+    builder = current()
+    given = {name: x for name, x in zip(graph.inputs, arguments, strict=True) if x is not None}
+    rebind = Rebinding(graph.types_of(given), [x.type for x in given.values()])
+    names = dict.fromkeys(["", *graph.inputs], "") | {name: x.name for name, x in given.items()}
+    constants = [Node("Constant", (), (name,), make_attributes(value=t)) for name, t in graph.initializers.items()]
+    for node in (*constants, *graph.nodes):
+        copy = Node(node.op, tuple([names[name] for name in node.inputs]), (), node.attributes, node.graphs)
+        builder.append(copy, ())
+        for name in node.outputs:
+            if name:
+                names[name] = builder.add_output(copy, rebind(graph.types[name]))
+            else:
+                copy.outputs += ("",)
+    return [named(names[name]) for name in graph.outputs]
+
+
+def map_sequences(function: Callable[..., Value], first: Value, *others: Value, dtype: int) -> Value:
+    """The sequence of `function` applied to the elements at each position of the given sequences."""
+
+    def append(index: Value, carried: list[Value]) -> list[Value]:
+        return [op.SequenceInsert(carried[0], function(*(op.SequenceAt(x, index) for x in (first, *others))))]
+
+    known = first.type.plain._replace(dtype=dtype)
+    return loop(op.SequenceLength(first), [op.SequenceEmpty(dtype=dtype)], append, [known])[0]

@@ -1,0 +1,130 @@
+"""Symbolic sizes as run-time tensors.
+
+Each size is read once, from the shape of the first tensor that has it, and all else is arithmetic. So
+a rule that needs a tensor's shape never causes the tensor to be saved.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from typing import cast
+
+from engine.build.builder import Builder
+from engine.errors import CannotDifferentiate
+from engine.ir.attributes import shared_attributes
+from engine.ir.dims import Atom, Dim, Sym, atoms, broadcast, divide, maximum, minimum, of_atom
+from engine.ir.types import INT64, Type
+
+Source = tuple[str, int, bool]
+"""A tensor, a position, and whether that is a position in its shape rather than among its elements."""
+
+OPERATORS: dict[object, str] = {divide: "Div", minimum: "Min", maximum: "Max"}
+
+
+def size_vector(builder: Builder, dims: tuple[Dim, ...]) -> str:
+    for dim in dims:
+        if not isinstance(dim, int):
+            break
+    else:
+        return builder.constant(Type(INT64, (len(dims),), dims))
+    if (name := builder.memo.get(dims)) is None:
+        if builder.parent and all(_is_known(builder.parent, dim) for dim in dims):
+            name = size_vector(builder.parent, dims)
+        else:
+            name = _symbolic(builder, cast(Sym, dims[0])) if len(dims) == 1 else _joined(builder, dims)
+            builder.types[name] = Type(INT64, (len(dims),), dims)
+        builder.memo[dims] = name
+    return cast(str, name)
+
+
+def _joined(builder: Builder, dims: tuple[Dim, ...]) -> str:
+    runs: list[tuple[Dim, ...]] = []
+    for dim in dims:
+        if runs and isinstance(dim, int) and isinstance(runs[-1][0], int):
+            runs[-1] += (dim,)
+        else:
+            runs.append((dim,))
+    parts = tuple(size_vector(builder, run) for run in runs)
+    return builder.emit("Concat", parts, shared_attributes(axis=0)).outputs[0]
+
+
+def _symbolic(builder: Builder, size: Sym) -> str:
+    def apply(op: str, *operands: str) -> str:
+        return builder.emit(op, operands).outputs[0]
+
+    def one(dim: Dim) -> str:
+        return size_vector(builder, (dim,))
+
+    computable = size.atom is None and all((of_atom(atom),) in builder.memo for atom in atoms(size))
+    if not computable and (source := _source(builder, size)):
+        name, position, of_shape = source
+        if of_shape:
+            return apply("Gather", builder.helper("Shape", (name,)).outputs[0], one(position))
+        return apply("Gather", apply("Reshape", name, one(-1)), one(position))
+    if (atom := size.atom) is None:
+        products = [
+            reduce(
+                lambda a, b: apply("Mul", a, b),
+                map(one, [*map(of_atom, factors), *[c] * (c != 1 or not factors)]),
+            )
+            for factors, c in size.terms
+        ]
+        return reduce(lambda a, b: apply("Add", a, b), products)
+    if atom.function is broadcast:
+        return reduce(lambda a, b: apply("Where", apply("Equal", a, one(1)), b, a), map(one, atom.args))
+    if atom.function is None:
+        raise CannotDifferentiate("one of its sizes cannot be worked out")
+    return apply(OPERATORS[atom.function], *map(one, atom.args))
+
+
+def _is_known(builder: Builder, dim: Dim) -> bool:
+    def is_known(atom: Atom) -> bool:
+        return bool(_source(builder, of_atom(atom)) or (atom.args and all(_is_known(builder, a) for a in atom.args)))
+
+    if isinstance(dim, int) or (builder.parent and _is_known(builder.parent, dim)):
+        return True
+    return bool(_source(builder, dim)) or all(map(is_known, atoms(dim)))
+
+
+class _Index:
+    """Where sizes can be read, found out no further than is asked."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.sources: dict[Sym, Source] = {}
+        self.nodes_seen = 0
+        given = [(name, builder.types[name]) for name in builder.inputs]
+        if not builder.parent:
+            # A Loop that made no trip does not know its other sizes either, so only named sizes are believed.
+            given = [(name, known) for name, known in given if all(map(_is_named, known.shape or ()))]
+        self.pending: Iterator[tuple[str, Type]] = iter(
+            given if builder.parent else [*given, *builder.forward.types.items()]
+        )
+
+    def find(self, size: Sym, tensors: Iterable[tuple[str, Type]]) -> Source | None:
+        for name, known in tensors if size not in self.sources else ():
+            if not known.container:
+                for of_shape, items in ((True, known.shape), (False, known.value)):
+                    for position, item in enumerate(items or ()):
+                        if isinstance(item, Sym):
+                            self.sources.setdefault(item, (name, position, of_shape))
+            if size in self.sources:
+                break
+        return self.sources.get(size)
+
+
+def _is_named(dim: Dim) -> bool:
+    return isinstance(dim, int) or bool(dim.name)
+
+
+def _source(builder: Builder, size: Sym) -> Source | None:
+    if _Index not in builder.memo:
+        builder.memo[_Index] = _Index(builder)
+    index = cast(_Index, builder.memo[_Index])
+
+    def new_tensors() -> Iterator[tuple[str, Type]]:
+        nodes, index.nodes_seen = builder.nodes[index.nodes_seen :], len(builder.nodes)
+        return iter([(name, builder.types[name]) for node in nodes for name in node.outputs])
+
+    if found := index.find(size, index.pending):
+        return found
+    index.pending = new_tensors()
+    return index.find(size, index.pending)

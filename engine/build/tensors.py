@@ -1,0 +1,219 @@
+"""The operations that most rules need. Each adds no node where none is called for, and hides opset differences."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from engine.build.builder import current
+from engine.build.value import Operand, Value, in_forward, named, op, retyped, scalar, several, vector
+from engine.ir.dims import Dim, product
+from engine.ir.types import BOOL, FLOAT, HALVES, INT64, Type, gradient_type
+
+Axes = Sequence[int] | Value | None
+"""None stands for every axis."""
+
+RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+END = 2**63 - 1
+
+
+def shape_of(x: Value) -> Value:
+    """The sizes of `x` as a vector, of any rank. `x` itself is not saved for it."""
+    return in_forward("Shape", 1, x)[0] if x.type.shape is None else vector(x.type.shape)
+
+
+def element_count(x: Value, dtype: int) -> Operand:
+    return in_forward("Size", 1, x)[0].cast(dtype) if x.type.shape is None else product(x.type.shape)
+
+
+def full(sizes: Sequence[Dim] | Value, number: float, dtype: int) -> Value:
+    if not isinstance(sizes, Value) and not sizes:
+        return scalar(number, dtype)
+    if dtype in HALVES:  # ConstantOfShape took bfloat16 only from opset 20.
+        return op.Expand(scalar(number, dtype), sizes)
+    fill = numpy_helper.from_array(np.array([number], helper.tensor_dtype_to_np_dtype(dtype)))
+    return op.ConstantOfShape(sizes, value=fill)
+
+
+def zeros_like(x: Value) -> Value:
+    """The zero gradient of the tensor `x`."""
+    known = gradient_type(x.type)
+    return retyped(full(shape_of(x) if known.shape is None else known.shape, 0, known.dtype), known)
+
+
+def arange(count: Dim | Value) -> Value:
+    return op.Range(scalar(0, INT64), count, 1)
+
+
+def widened(x: Value) -> Value:
+    """`x` in a type that can be summed without overflow or drift."""
+    return x.cast(FLOAT) if x.dtype in HALVES else x
+
+
+def only_where(condition: Value, x: Value) -> Value:
+    """`x` where the condition holds, else zero: an infinity or a NaN elsewhere does not get through."""
+    return op.Where(condition, x, 0.0)
+
+
+def indicator(condition: Value, like: Value) -> Value:
+    assert condition.dtype == BOOL
+    return condition.cast(like.dtype)
+
+
+def reshape(x: Value, shape: Iterable[Dim]) -> Value:
+    target = tuple(shape)
+    if x.type.shape == target:
+        return x
+    builder = current()
+    while (source := builder.producers.get(x.name)) and source.op in RESHAPES and x.name not in builder.forward.types:
+        x = named(source.inputs[0])
+        if x.type.shape == target:
+            return x
+    known = Type(x.type.dtype, target)
+    symbolic = [axis for axis, dim in enumerate(target) if not isinstance(dim, int)]
+    if 0 not in target:
+        # Reshape can fill in one size, or copy sizes from its input: no arithmetic is needed then.
+        if len(symbolic) <= 1:
+            return retyped(op.Reshape(x, [dim if isinstance(dim, int) else -1 for dim in target]), known)
+        if all((x.type.shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic):
+            return op.Reshape(x, [dim if isinstance(dim, int) else 0 for dim in target])
+    return op.Reshape(x, target, allowzero=1)
+
+
+def reshape_like(x: Value, like: Value) -> Value:
+    if like.type.shape is None:
+        return op.Reshape(x, shape_of(like), allowzero=1)
+    return reshape(x, like.type.shape)
+
+
+def transpose(x: Value, perm: Iterable[int]) -> Value:
+    order = tuple(perm)
+    if (source := x.producer) and source.op == "Transpose" and (inner := source.attributes.get("perm")):
+        x, order = named(source.inputs[0]), tuple([inner[axis] for axis in order])
+    if (shape := x.type.shape) is not None:
+        moved = [axis for axis in order if shape[axis] != 1]
+        if moved == sorted(moved):
+            return reshape(x, [shape[axis] for axis in order])
+    return op.Transpose(x, perm=order)
+
+
+def inverse_permutation(perm: Sequence[int]) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(destination % x.rank, order.pop(source))
+    return transpose(x, order)
+
+
+def matrix_transpose(x: Value) -> Value:
+    return move_axis(x, -1, -2)
+
+
+def reduce(op_type: str, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    """Any Reduce operator. An empty list of axes reduces nothing."""
+    if axes is None:
+        return getattr(op, op_type)(x, keepdims=int(keepdims))  # type: ignore[no-any-return]
+    operator: Any = getattr(op, op_type)
+    if isinstance(axes, Value):
+        result: Value = operator(x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
+        return result
+    if not axes:
+        return x
+    if x.type.shape is not None:  # ONNX Runtime mishandles negative axes of an empty tensor.
+        axes = sorted(axis % len(x.type.shape) for axis in axes)
+    if op_type == "ReduceSum" or current().model.opset >= 18:
+        result = operator(x, axes, keepdims=int(keepdims))
+    else:
+        result = operator(x, axes=axes, keepdims=int(keepdims))
+    return result
+
+
+def reduce_sum(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce("ReduceSum", widened(x), axes, keepdims=keepdims).cast(x.dtype)
+
+
+def reduce_mean(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce("ReduceMean", widened(x), axes, keepdims=keepdims).cast(x.dtype)
+
+
+def expand(x: Value, shape: Sequence[Dim]) -> Value:
+    """`x` stretched to `shape`, which it must broadcast to."""
+    target = tuple(shape)
+    if x.type.shape == target:
+        return x
+    have = (1,) * len(target) + (x.type.shape or ())
+    factors = [1 if dim == size else dim for dim, size in zip(target, have[len(have) - len(target) :])]
+    return retyped(op.Expand(x, factors), Type(x.dtype, target))
+
+
+def expand_like(x: Value, like: Value) -> Value:
+    return op.Expand(x, shape_of(like)) if like.type.shape is None else expand(x, like.type.shape)
+
+
+def sum_to(g: Value, like: Value) -> Value:
+    """Undo broadcasting: sum `g` over each axis along which `like` was stretched."""
+    if like.type.shape is not None and g.type.shape is not None:
+        return sum_to_shape(g, like.type.shape)
+    if like.type.shape == ():
+        return reduce_sum(g)
+    sizes = shape_of(like)
+    missing = op.Shape(op.Shape(g)) - op.Shape(sizes)
+    return op.Reshape(_sum_where_one(g, op.Concat(full(missing, 1, INT64), sizes, axis=0)), sizes, allowzero=1)
+
+
+def sum_to_shape(g: Value, shape: Sequence[Dim]) -> Value:
+    have = g.shape
+    if have == shape:
+        return g
+    target = (1,) * (len(have) - len(shape)) + tuple(shape)
+    stretched = [axis for axis, (dim, size) in enumerate(zip(target, have)) if dim == 1 and size != 1]
+    if stretched:
+        g = reduce_sum(g, stretched, keepdims=stretched != list(range(len(have) - len(shape))))
+    # Two symbolic sizes that are not proved equal may still broadcast at run time.
+    if any(dim != size and not isinstance(dim, int) for dim, size in zip(target, have)):
+        g = retyped(
+            _sum_where_one(g, vector(target[len(have) - g.rank :])),
+            Type(g.dtype, target[len(have) - g.rank :]),
+        )
+    return reshape(g, shape)
+
+
+def _sum_where_one(g: Value, sizes: Value) -> Value:
+    return reduce_sum(g, op.Reshape(op.NonZero(op.Equal(sizes, 1)), [-1]), keepdims=True)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=axis)
+
+
+def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
+    return [x] if len(sizes) == 1 else several("Split", len(sizes), x, sizes, axis=axis)
+
+
+def narrow(x: Value, axis: int, start: Dim, length: Dim) -> Value:
+    """`length` elements along `axis`, from `start`; all of them must exist."""
+    shape = list(x.shape)
+    if shape[axis] == length:
+        return x
+    shape[axis] = length
+    return retyped(op.Slice(x, [start], [start + length], [axis]), Type(x.dtype, tuple(shape)))
+
+
+def flip(x: Value, axes: Sequence[int]) -> Value:
+    count = len(axes)
+    return retyped(op.Slice(x, [-1] * count, [-END] * count, axes, [-1] * count), x.type.plain)
+
+
+def pad(x: Value, amounts: dict[int, tuple[Dim, Dim]]) -> Value:
+    """`x` with zeros before and after, by axis. A negative amount cuts."""
+    pairs = {axis % x.rank: pair for axis, pair in amounts.items()}
+    pads = [pairs.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(x.rank)]
+    return x if all(amount == 0 for amount in pads) else op.Pad(x, pads)
+
+
+def scatter_add(into: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """ScatterElements that adds. ScatterND would be leaner, but ONNX Runtime's loses repeated indices."""
+    return op.ScatterElements(widened(into), indices, widened(updates), axis=axis, reduction="add").cast(into.dtype)

@@ -1,0 +1,250 @@
+"""Tensors under construction, and ONNX's operators as functions on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from engine.build.builder import current
+from engine.build.sizes import size_vector
+from engine.errors import CannotDifferentiate
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
+from engine.ir.dims import Dim, Sym
+from engine.ir.graph import Node
+from engine.ir.types import BOOL, FLOATS, INT64, Shape, Type, is_small, type_of_tensor
+
+Operand: TypeAlias = "Value | float | Dim"
+"""A number or a symbolic size takes the element type of the tensor that it is combined with."""
+Argument: TypeAlias = "Operand | Sequence[Dim] | None"
+"""A list of sizes is an int64 vector, and None is an omitted input."""
+
+ELEMENTWISE = frozenset(
+    [
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Pow",
+        "Mod",
+        "Max",
+        "Min",
+        "Sum",
+        "Mean",
+        "Clip",
+        "Where",
+        "Equal",
+        "Less",
+        "LessOrEqual",
+        "Greater",
+        "GreaterOrEqual",
+        "Range",
+    ]
+)
+"""Where an integer is a number like any other. To the remaining operators it is an int64 index."""
+
+
+class Value:
+    __slots__ = ("name", "type")
+
+    def __init__(self, name: str, known: Type) -> None:
+        self.name = name
+        self.type = known
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.type}"
+
+    @property
+    def dtype(self) -> int:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """A rule that can work without the rank asks `type.shape`, which may be None."""
+        if self.type.shape is None:
+            raise CannotDifferentiate("the rank of one of its tensors cannot be inferred; declare the inputs' shapes")
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def constant(self) -> tuple[Any, ...] | None:
+        """The elements, flat, if this is a small constant."""
+        return self.type.constant
+
+    @property
+    def producer(self) -> Node | None:
+        return current().producers.get(self.name)
+
+    def cast(self, dtype: int) -> Value:
+        return self if dtype == self.type.dtype else op.Cast(self, to=dtype)
+
+    def __add__(self, other: Operand) -> Value:
+        return self if other == 0 else _binary("Add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self if other == 0 else _binary("Sub", self, other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self if other == 1 else _binary("Mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """As ONNX's Div: integers are divided toward zero."""
+        return self if other == 1 else _binary("Div", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Value:
+        return op.Sub(other, self)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return op.Div(other, self)
+
+    def __mod__(self, other: Operand) -> Value:
+        return _binary("Mod", self, other)
+
+    def __neg__(self) -> Value:
+        return op.Neg(self)
+
+    def __matmul__(self, other: Value) -> Value:
+        return _binary("MatMul", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return _binary("Less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return _binary("LessOrEqual", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return _binary("Greater", self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return _binary("GreaterOrEqual", self, other)
+
+    def __and__(self, other: Value) -> Value:
+        return _binary("And", self, other)
+
+    def __or__(self, other: Value) -> Value:
+        return _binary("Or", self, other)
+
+    def __invert__(self) -> Value:
+        return op.Not(self)
+
+
+def named(name: str) -> Value:
+    """The tensor of that name, in the graph being built or in its forward graph."""
+    return Value(name, current().types[name])
+
+
+def retyped(x: Value, known: Type) -> Value:
+    """`x`, of which the caller knows more than inference does."""
+    if x.type != known and x.type.value is None and x.name not in (builder := current()).forward.types:
+        builder.types[x.name] = known
+        return Value(x.name, known)
+    return x
+
+
+def scalar(number: float | Dim, dtype: int) -> Value:
+    if isinstance(number, Sym):
+        return op.Squeeze(vector([number]), [0]).cast(dtype)
+    exact = float(number) if dtype in FLOATS else bool(number) if dtype == BOOL else int(number)
+    if not dtype:
+        raise CannotDifferentiate("its element type is unknown; declare custom operators' outputs in value_info")
+    known = Type(dtype, (), (exact,))
+    return Value(current().constant(known), known)
+
+
+def vector(dims: Sequence[Dim]) -> Value:
+    """An int64 vector of sizes: a constant where they are known, else worked out at run time."""
+    return named(size_vector(current(), tuple(dims)))
+
+
+def constant(array: Any, dtype: int = INT64) -> Value:
+    """A constant of any shape. Keep large ones within `current().model.limits.max_folded_elements`."""
+    tensor = numpy_helper.from_array(np.asarray(array).astype(helper.tensor_dtype_to_np_dtype(dtype)))
+    known, builder = type_of_tensor(tensor, with_value=True), current()
+    if known.value is not None and is_small(known.shape):
+        return Value(builder.constant(known), known)
+    if (key := tensor.SerializeToString()) not in builder.memo:
+        builder.memo[key] = builder.append(Node("Constant", (), (), make_attributes(value=tensor)), [known]).outputs[0]
+    return Value(str(builder.memo[key]), known)
+
+
+def _binary(op_type: str, a: Value, b: Operand) -> Value:
+    builder = current()
+    other = b if isinstance(b, Value) else scalar(b, a.type.dtype)
+    name = builder.emit(op_type, (a.name, other.name)).outputs[0]
+    return Value(name, builder.types[name])
+
+
+def _input_name(op_type: str, argument: Argument, arguments: Sequence[Argument]) -> str:
+    if argument is None:
+        return ""
+    if isinstance(argument, Value):
+        return argument.name
+    if isinstance(argument, tuple | list | range):
+        return size_vector(current(), tuple(argument))
+    assert not isinstance(argument, Sequence)
+    peers = [x.dtype for x in arguments if isinstance(x, Value) and x.dtype != BOOL]
+    like_peer = peers and (op_type in ELEMENTWISE or isinstance(argument, float))
+    return scalar(argument, peers[0] if like_peer else BOOL if isinstance(argument, bool) else INT64).name
+
+
+def _inputs(op_type: str, arguments: Sequence[Argument]) -> tuple[str, ...]:
+    names = [x.name if isinstance(x, Value) else _input_name(op_type, x, arguments) for x in arguments]
+    while names and not names[-1]:
+        names.pop()
+    return tuple(names)
+
+
+def _attributes(values: dict[str, Any]) -> Attributes:
+    if not values:
+        return NO_ATTRIBUTES
+    for name, value in values.items():
+        if isinstance(value, list | range):
+            values[name] = tuple(value)
+        elif isinstance(value, TensorProto):
+            return make_attributes(**values)
+    return shared_attributes(**values)
+
+
+class Operator(Protocol):
+    def __call__(self, *inputs: Argument, **attributes: Any) -> Value: ...
+
+
+class Operators:
+    """`op.Conv(x, w, strides=[2, 2])` adds that node and gives its output."""
+
+    def __getattr__(self, op_type: str) -> Operator:
+        def operator(*inputs: Argument, **attributes: Any) -> Value:
+            builder = current()
+            name = builder.emit(op_type, _inputs(op_type, inputs), _attributes(attributes)).outputs[0]
+            return Value(name, builder.types[name])
+
+        setattr(self, op_type, operator)
+        return operator
+
+
+op = Operators()
+
+
+def several(op_type: str, outputs: int, *inputs: Argument, **attributes: Any) -> list[Value]:
+    """The outputs of an operator that has more than one."""
+    node = current().emit(op_type, _inputs(op_type, inputs), _attributes(attributes), outputs)
+    return [named(name) for name in node.outputs]
+
+
+def in_forward(op_type: str, outputs: int, *inputs: Value, **attributes: Any) -> list[Value]:
+    """Like `several`, but as helper tensors of the forward graph: they are saved in place of `inputs`."""
+    node = current().helper(op_type, _inputs(op_type, inputs), _attributes(attributes), outputs)
+    return [named(name) for name in node.outputs]
+
+
+def output_of(node: Node, position: int, known: Type) -> Value:
+    """An optional output of the node being differentiated, such as a mask: it is added if the model omits it."""
+    return named(current().give_output(node, position, known))

@@ -1,0 +1,64 @@
+"""Gives a graph more outputs, and keeps the node that calls it in step."""
+
+from collections.abc import Sequence
+
+from engine.errors import CannotDifferentiate
+from engine.ir.attributes import make_attributes, shared_attributes
+from engine.ir.dims import symbol
+from engine.ir.graph import Graph, Node
+from engine.ir.inference import tensor_of
+from engine.ir.model import Model
+from engine.ir.types import Rebinding, Type
+
+
+def add_outputs(model: Model, graph: Graph, names: Sequence[str]) -> None:
+    """A function's calls follow when they are differentiated or written; an If or a Loop follows at once."""
+    present = set(graph.outputs)
+    new = [name for name in dict.fromkeys(names) if name not in present]
+    if graph.kind in ("main", "function") or not new:
+        graph.outputs += new
+        return
+    owner, node = next(
+        (owner, node)
+        for owner in model.graphs.values()
+        for node in owner.nodes
+        if node.graphs and graph in node.graphs.values()
+    )
+    for name in new:
+        known = add_result(model, owner.types, node, graph, name)
+        node.outputs += (saved := model.new_name("saved"),)
+        owner.types[saved] = known
+
+
+def add_result(model: Model, types: dict[str, Type], node: Node, graph: Graph, name: str) -> Type:
+    """Make `name` an output of a branch or body. Returns the type of the output that its node must gain."""
+    known = graph.types[name]
+    if known.container:
+        raise CannotDifferentiate("a sequence inside its branch or body would have to be saved")
+    captured = [types[node.inputs[position]] for position in node.capture_positions(graph)]
+    outside = Rebinding(graph.types_of(graph.captured_inputs), captured)(known.plain)
+    graph.outputs.append(name)
+    if graph.kind == "body":
+        outside = Type(known.dtype, None if outside.shape is None else (symbol(), *outside.shape))
+        _extend_scan_layout(node)
+    else:
+        outside = Type(known.dtype, known.shape and tuple(symbol() for _ in known.shape))
+        for other in (node.graphs or {}).values():
+            if other is not graph:
+                _add_placeholder(model, other, known)
+    return outside
+
+
+def _add_placeholder(model: Model, branch: Graph, like: Type) -> None:
+    """What the other branch gives for a tensor that only one of them has."""
+    rank = len(like.shape or ())
+    known = Type(like.dtype, (0,) * rank, () if rank else (0,))
+    branch.outputs.append(name := model.new_name("unused"))
+    branch.nodes.append(Node("Constant", (), (name,), make_attributes(value=tensor_of(known))))
+    branch.types[name] = known
+
+
+def _extend_scan_layout(node: Node) -> None:
+    lists = {key: (*value, 0) for key, value in node.attributes.items() if key.startswith("scan_output_") and value}
+    if lists:
+        node.attributes = shared_attributes(**(node.attributes | lists))

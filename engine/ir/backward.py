@@ -1,0 +1,44 @@
+"""A backward graph, with what each of its inputs and outputs stands for in its forward graph."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engine.ir.graph import Graph
+
+GRADIENT_PREFIX = "Gradient___"
+
+
+class Connection(NamedTuple):
+    fwd_id: str
+    is_gradient: bool
+
+    @property
+    def type(self) -> str:
+        return "FwdGrad" if self.is_gradient else "Fwd"
+
+
+@dataclass(eq=False)
+class Backward:
+    forward: Graph
+    graph: Graph
+    inputs: list[Connection]
+    """Entry i describes `graph.inputs[i]`."""
+    outputs: list[str]
+    """`graph.outputs[i]` is the gradient of entry i."""
+
+    @property
+    def provided(self) -> list[str]:
+        return [connection.fwd_id for connection in self.inputs if connection.is_gradient]
+
+    @property
+    def saved(self) -> list[str]:
+        """The forward tensors that it takes."""
+        return [connection.fwd_id for connection in self.inputs if not connection.is_gradient]
+
+    def info(self) -> dict[str, Any]:
+        """PopART's BwdGraphInfo."""
+        return {
+            "bwdGraphId": self.graph.id,
+            "expectedInputs": [{"fwdId": connection.fwd_id, "type": connection.type} for connection in self.inputs],
+            "expectedOutputs": [{"fwdId": name, "type": "FwdGrad"} for name in self.outputs],
+        }

@@ -1,0 +1,149 @@
+"""Nodes and graphs.
+
+Every graph is closed: what a branch or body captures from outside is listed among its inputs, and
+among the inputs of its node. So a branch, a body and a function are all just *called graphs*.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
+
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes
+from engine.ir.types import Type
+
+CALLEE = ""
+"""The key, in `Node.graphs`, of the function that a node calls."""
+
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: str
+    """`Add`, or `domain::OpType` outside the default domain."""
+    inputs: tuple[str, ...]
+    """Its own inputs, "" for an omitted one, then what each of its graphs captures."""
+    outputs: tuple[str, ...]
+    attributes: Attributes = NO_ATTRIBUTES
+    graphs: dict[str, Graph] | None = None
+    """The graphs that it calls, by attribute name."""
+    proto: NodeProto | None = None
+    """The node as it was read, which is written back as it is unless it calls graphs."""
+
+    @property
+    def label(self) -> str:
+        """How messages refer to the node."""
+        return (self.proto.name if self.proto else "") or next(filter(None, self.outputs), self.op)
+
+    @property
+    def own_inputs(self) -> tuple[str, ...]:
+        captured = sum(graph.captures for graph in (self.graphs or {}).values())
+        return self.inputs[: len(self.inputs) - captured]
+
+    def capture_positions(self, of: Graph) -> range:
+        """Where, in `inputs`, the tensors that the graph `of` captures stand."""
+        graphs = list((self.graphs or {}).values())
+        start = len(self.own_inputs) + sum(graph.captures for graph in graphs[: graphs.index(of)])
+        return range(start, start + of.captures)
+
+    def renamed(self, names: Mapping[str, str]) -> Node:
+        """A copy for another graph, with `names` replaced."""
+        inputs = tuple([names.get(name, name) for name in self.inputs])
+        outputs = tuple([names.get(name, name) for name in self.outputs])
+        return Node(self.op, inputs, outputs, self.attributes, self.graphs)
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    id: str
+    kind: Literal["main", "function", "branch", "body"]
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[Node]
+    """In an order in which they can run."""
+    types: dict[str, Type]
+    """Of every tensor, and `ABSENT` for ""."""
+    captures: int = 0
+    """How many of the last inputs are captured from the enclosing graph."""
+    initializers: dict[str, TensorProto] = field(default_factory=dict)
+    passed: dict[str, None] = field(default_factory=dict)
+    """The initializers that count as inputs, in order: a backward graph receives them and holds no copy."""
+    weights: list[str] = field(default_factory=list)
+    """Those of `passed` that can be trained."""
+    operator: tuple[str, str, str] = ("", "", "")
+    """For a function: its domain, name and overload."""
+    source: GraphProto | FunctionProto | None = None
+
+    @property
+    def declared_inputs(self) -> list[str]:
+        return self.inputs[: len(self.inputs) - self.captures]
+
+    @property
+    def captured_inputs(self) -> list[str]:
+        return self.inputs[len(self.inputs) - self.captures :]
+
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def types_of(self, names: Iterable[str]) -> list[Type]:
+        return [self.types[name] for name in names]
+
+    def called(self) -> Iterator[Graph]:
+        """The graphs that its nodes call directly."""
+        return (graph for node in self.nodes if node.graphs for graph in node.graphs.values())
+
+    def family(self) -> list[Graph]:
+        """This graph and all that it calls at any depth, each once, callers before their callees."""
+        finished: dict[Graph, None] = {}
+
+        def visit(graph: Graph) -> None:
+            for callee in reversed(list(graph.called())):
+                if callee not in finished:
+                    visit(callee)
+            finished[graph] = None
+
+        visit(self)
+        return list(reversed(finished))
+
+
+def is_random(node: Node, types: Mapping[str, Type]) -> bool:
+    """Whether running `node` again may give other values. Such a node is never recomputed."""
+    if node.graphs:
+        family = {member for graph in node.graphs.values() for member in graph.family()}
+        return any(_draws(inner, graph.types) for graph in family for inner in graph.nodes)
+    return _draws(node, types)
+
+
+def _draws(node: Node, types: Mapping[str, Type]) -> bool:
+    if node.op == "Dropout":
+        return len(node.inputs) > 2 and node.inputs[2] != "" and types[node.inputs[2]].value != (False,)
+    # Nothing says whether a custom operator draws; by its name, ONNX Runtime's fused dropouts do.
+    return node.op in RANDOM_OPS or ("::" in node.op and "Dropout" in node.op and not node.graphs)
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node], set[str]]:
+    """The nodes that `outputs` depend on, in order, and the names of every tensor that is read."""
+    needed = set(outputs)
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+            needed.discard("")
+    kept.reverse()
+    return kept, needed
+
+
+def unique(name: str, taken: Container[str]) -> str:
+    """`name`, or `name_<n>` on a clash."""
+    candidate, suffix = name, 0
+    while candidate in taken:
+        suffix += 1
+        candidate = f"{name}_{suffix}"
+    return candidate

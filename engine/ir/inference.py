@@ -1,0 +1,95 @@
+"""Output types from input types, worked out once for each distinct case.
+
+Real models repeat a few layers, so nearly every node is answered by one dictionary look-up.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
+
+from engine.ir.attributes import Attributes
+from engine.ir.dims import Sym
+from engine.ir.schema import schema_of, split_op
+from engine.ir.shapes import SHAPE_RULES, VALUE_RULES
+from engine.ir.types import (
+    ABSENT,
+    MAX_TRACKED,
+    UNKNOWN,
+    Type,
+    is_small,
+    type_from_proto,
+    type_to_proto,
+    with_symbols,
+)
+
+Case = tuple[str, Attributes, tuple[Type, ...], int]
+"""An operator, its attributes, its input types and its number of outputs."""
+
+
+class Inference:
+    def __init__(self, opsets: dict[str, int]) -> None:
+        self.opsets = opsets
+        self.known: dict[Case, Sequence[Type]] = {}
+
+    def __call__(self, case: Case) -> Sequence[Type]:
+        """Raises ValueError, or ONNX's own error, if the inputs do not fit the operator."""
+        if (types := self.known.get(case)) is not None:
+            return types
+        types = self._infer(*case)
+        named = [with_symbols(known) for known in types]
+        # A size that depends on data is another one at each node, so such a case cannot be remembered.
+        if named == types:
+            self.known[case] = types
+        return named
+
+    def _infer(self, op: str, attributes: Attributes, inputs: tuple[Type, ...], outputs: int) -> list[Type]:
+        given = [None if known is ABSENT else known for known in inputs]
+        rule = SHAPE_RULES.get(op)
+        result = rule(attributes, outputs, *given) if rule else None
+        if result is None:
+            result = self._ask_onnx(op, attributes, inputs, outputs)
+        types = [result] if isinstance(result, Type) else result[:outputs]
+        if op in VALUE_RULES and is_small(types[0].shape) and not types[0].container:
+            types[0] = types[0]._replace(value=VALUE_RULES[op](attributes, types[0], *given))
+        for known in types:
+            if known.shape and len(known.shape) > MAX_TRACKED:
+                raise ValueError(f"its result would have rank {len(known.shape)}")
+            if known.shape and any(isinstance(dim, int) and dim >> 63 for dim in known.shape):
+                raise ValueError(f"its result would be a {known}, which no tensor can be")
+        return types
+
+    def _ask_onnx(self, op: str, attributes: Attributes, inputs: tuple[Type, ...], outputs: int) -> list[Type]:
+        schema = schema_of(op, self.opsets)
+        if schema is None or not all(known.dtype for known in inputs):
+            return [UNKNOWN] * outputs
+        given = {f"in{i}": known for i, known in enumerate(inputs) if known is not ABSENT}
+        domain, op_type = split_op(op)
+        node = NodeProto(
+            op_type=op_type,
+            domain=domain,
+            input=["" if known is ABSENT else f"in{i}" for i, known in enumerate(inputs)],
+            output=[f"out{i}" for i in range(outputs)],
+            attribute=attributes.protos,
+        )
+        aliases: dict[Sym, str] = {}
+        inferred = shape_inference.infer_node_outputs(
+            schema,
+            node,
+            {
+                name: type_to_proto(known, lambda dim: aliases.setdefault(dim, f"d{len(aliases)}"))
+                for name, known in given.items()
+            },
+            {name: tensor_of(known) for name, known in given.items() if known.constant is not None},
+            opset_imports=[helper.make_opsetid(*entry) for entry in self.opsets.items()],
+        )
+        sizes: dict[str, Any] = {alias: dim for dim, alias in aliases.items()}
+        return [type_from_proto(inferred[name], sizes.get) if name in inferred else UNKNOWN for name in node.output]
+
+
+def tensor_of(constant: Type) -> TensorProto:
+    """The tensor that a type with a constant value describes."""
+    shape: Any = constant.shape
+    array = np.array(constant.value, helper.tensor_dtype_to_np_dtype(constant.dtype))
+    return numpy_helper.from_array(array.reshape(shape))

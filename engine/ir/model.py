@@ -1,0 +1,67 @@
+"""A model: its main graph, and what all of its graphs share."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from onnx import FunctionProto, ModelProto
+
+from engine.errors import Refused, quoted
+from engine.ir.graph import Graph, unique
+from engine.ir.inference import Inference
+from engine.limits import Limits
+
+
+@dataclass(eq=False)
+class Model:
+    source: ModelProto
+    limits: Limits
+    inference: Inference
+    main: Graph = field(init=False)
+    graphs: dict[str, Graph] = field(default_factory=dict)
+    """The forward graphs, by id."""
+    uncalled: list[FunctionProto] = field(default_factory=list)
+    custom_ops: set[str] = field(default_factory=set)
+    """The operators in use that ONNX does not define."""
+    warnings: list[str] = field(default_factory=list)
+    ids: set[str] = field(default_factory=lambda: {"main"})
+    operators: set[tuple[str, str, str]] = field(default_factory=set)
+    """The domain, name and overload of each function."""
+    _prefix_number: int = 0
+    _serials: Iterator[int] = field(default_factory=count)
+    names: Iterator[str] = field(init=False)
+    """Tensor names that no graph uses."""
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return self.inference.opsets
+
+    @property
+    def opset(self) -> int:
+        return self.inference.opsets[""]
+
+    def new_id(self, name: str) -> str:
+        self.ids.add(graph_id := unique(name, self.ids))
+        return graph_id
+
+    def new_name(self, purpose: str) -> str:
+        """A name for a tensor that users get to see."""
+        return f"{next(self.names)}_{purpose}"
+
+    def avoid_names_of(self, graphs: list[Graph]) -> None:
+        """Choose a prefix for new tensors that nothing in `graphs` starts with: a reply may be posted again."""
+        used = "\n" + "\n".join(["\n".join(graph.types) for graph in graphs])
+        numbers = re.findall(r"\ngs(\d{1,9})_", used)
+        self._prefix_number = max([self._prefix_number, *(int(number) + 1 for number in set(numbers))])
+        self.names = map(f"gs{self._prefix_number}_{{}}".format, self._serials)
+
+    def graph(self, graph_id: str) -> Graph:
+        if graph_id == "main":
+            return self.main
+        if graph_id not in self.graphs:
+            hint = f"The model's graphs are {quoted(self.graphs)}."
+            if any(function.name == graph_id for function in self.uncalled):
+                hint = "Nothing calls that function, and a function takes its types from its call sites."
+            raise Refused("unknown_graph", f"There is no graph {quoted([graph_id])}. {hint}", graphs=[graph_id[:120]])
+        return self.graphs[graph_id]

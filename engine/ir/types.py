@@ -1,0 +1,167 @@
+"""What is known of a tensor before it is computed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from onnx import TensorProto, TypeProto, helper, numpy_helper
+
+from engine.ir.dims import Atom, Dim, Sym, of_atom, substitute, symbol
+
+UNDEFINED: int = TensorProto.UNDEFINED
+BOOL: int = TensorProto.BOOL
+INT32: int = TensorProto.INT32
+INT64: int = TensorProto.INT64
+FLOAT16: int = TensorProto.FLOAT16
+BFLOAT16: int = TensorProto.BFLOAT16
+FLOAT: int = TensorProto.FLOAT
+DOUBLE: int = TensorProto.DOUBLE
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT, DOUBLE}
+
+MAX_TRACKED = 64
+"""The most elements that a tensor may have for its value to be followed; the highest rank too."""
+
+Shape = tuple[Dim, ...]
+
+
+class Type(NamedTuple):
+    dtype: int
+    shape: Shape | None
+    """None where even the rank is unknown."""
+    value: tuple[Any, ...] | None = None
+    """The elements of a small tensor, flat: numbers, symbolic sizes, or None for each unknown one."""
+    container: str = ""
+    """`sequence`, `optional` or `optional sequence`; the other fields then describe each element.
+
+    In a sequence, a size that may differ between elements is None, and the value of an empty one is `()`.
+    """
+
+    @property
+    def constant(self) -> tuple[Any, ...] | None:
+        """The elements, if all are plain numbers."""
+        if self.value is None or any(item is None or isinstance(item, Sym) for item in self.value):
+            return None
+        return self.value
+
+    @property
+    def plain(self) -> "Type":
+        """The type without the value."""
+        return self if self.value is None else Type(self.dtype, self.shape, None, self.container)
+
+    def __str__(self) -> str:
+        sizes = "" if self.shape is None else f"[{','.join(map(str, self.shape))}]"
+        return f"{self.container} of " * bool(self.container) + dtype_name(self.dtype) + sizes
+
+
+ABSENT = Type(-1, None)
+"""The type of an omitted optional input, whose name is the empty string."""
+UNKNOWN = Type(UNDEFINED, None)
+
+
+def dtype_name(dtype: int) -> str:
+    """ONNX's name for an element type, as in `tensor(float)`."""
+    return TensorProto.DataType.Name(dtype).lower()
+
+
+def gradient_type(of: Type) -> Type:
+    """A gradient has its tensor's type, except that a quantized tensor's is float."""
+    if of.dtype in FLOATS or of.dtype == UNDEFINED:
+        return of.plain
+    return Type(FLOAT, of.shape, None, of.container)
+
+
+def common_type(a: Type, b: Type) -> Type:
+    """What two types agree on. Each size that they differ in is a new symbol."""
+    shape: Any = None
+    if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+        shape = tuple(x if x == y else None for x, y in zip(a.shape, b.shape))
+    container = max(a.container, b.container, key=len)
+    return with_symbols(Type(a.dtype or b.dtype, shape, a.value if a == b else None, container))
+
+
+def with_symbols(known: Type) -> Type:
+    """`known` with a new symbol for each size that is None, unless it describes a sequence's elements."""
+    if not known.shape or None not in known.shape or known.container.endswith("sequence"):
+        return known
+    return known._replace(shape=tuple([symbol() if dim is None else dim for dim in known.shape]))
+
+
+def type_of_tensor(tensor: TensorProto, *, with_value: bool) -> Type:
+    shape = tuple(tensor.dims)
+    if with_value and tensor.data_location != TensorProto.EXTERNAL and is_small(shape):
+        dtype = tensor.data_type
+        if dtype in FLOATS or dtype in (INT64, INT32, BOOL):
+            return Type(dtype, shape, tuple(numpy_helper.to_array(tensor).ravel().tolist()))
+    return Type(tensor.data_type, shape)
+
+
+def is_small(shape: Sequence[object] | None) -> bool:
+    if shape is None:
+        return False
+    size = 1
+    for dim in shape:
+        if not isinstance(dim, int) or dim > MAX_TRACKED:
+            return False
+        size *= dim
+    return size <= MAX_TRACKED
+
+
+def type_from_proto(proto: TypeProto, dim_named: Callable[[str], Any]) -> Type:
+    """`dim_named` gives the size for each dimension that is no fixed number ("" if it has no name)."""
+    kind = proto.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        element = type_from_proto(getattr(proto, kind).elem_type, lambda _: None)
+        return element._replace(container=f"{kind.removesuffix('_type')} {element.container}".strip())
+    if kind != "tensor_type":
+        return UNKNOWN
+    tensor = proto.tensor_type
+    if not tensor.HasField("shape"):
+        return Type(tensor.elem_type, None)
+    shape = [
+        size if (size := dim.dim_value) > 0 or (size == 0 and dim.HasField("dim_value")) else dim_named(dim.dim_param)
+        for dim in tensor.shape.dim
+    ]
+    return Type(tensor.elem_type, tuple(shape))
+
+
+def type_to_proto(known: Type, name_of: Callable[[Sym], str]) -> TypeProto:
+    shape = known.shape and [name_of(dim) or None if isinstance(dim, Sym) else dim for dim in known.shape]
+    proto = helper.make_tensor_type_proto(known.dtype, shape)
+    if known.container.endswith("sequence"):
+        proto = helper.make_sequence_type_proto(proto)
+    return helper.make_optional_type_proto(proto) if known.container.startswith("optional") else proto
+
+
+def map_sizes(known: Type, change: Callable[[Sym], Any]) -> Type:
+    """`known` with `change` applied to each symbolic size in its shape and its value."""
+    shape, value = (
+        items and tuple([change(item) if isinstance(item, Sym) else item for item in items])
+        for items in (known.shape, known.value)
+    )
+    return Type(known.dtype, shape, value, known.container)
+
+
+def _new_symbol(atom: Atom) -> Sym:
+    return of_atom(Atom("", atom.natural))
+
+
+class Rebinding:
+    """Carries the types of a called graph over to one call of it.
+
+    A size that the graph's inputs do not determine goes to `free`: by default, it is new to this call.
+    """
+
+    def __init__(
+        self, formal: Iterable[Type], actual: Iterable[Type], free: Callable[[Atom], Dim] = _new_symbol
+    ) -> None:
+        self._free = free
+        self._sizes: dict[Sym, Dim] = {}
+        for inner, outer in zip(formal, actual):
+            for ours, theirs in ((inner.shape, outer.shape), (inner.value, outer.value)):
+                if ours and theirs and len(ours) == len(theirs):
+                    for symbolic, size in zip(ours, theirs):
+                        if isinstance(symbolic, Sym) and size is not None:
+                            self._sizes.setdefault(symbolic, size)
+
+    def __call__(self, inner: Type) -> Type:
+        return map_sizes(inner, lambda size: substitute(size, self._sizes, self._free))

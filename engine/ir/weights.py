@@ -1,0 +1,74 @@
+"""Which initializers are weights, and which others a backward graph receives rather than copies."""
+
+import re
+from collections.abc import Collection, Iterable
+from math import prod
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from engine.ir.graph import Graph
+from engine.ir.types import FLOATS
+
+MAX_COPIED_BYTES = 1024
+
+SETTINGS = {
+    "Dropout": (1,),
+    "NonMaxSuppression": (3, 4),
+    "OneHot": (0, 1),
+    "Range": (1,),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+}
+"""The float inputs that only configure an operator."""
+
+MADE_UP_NAME = re.compile(
+    r"(val|_v|_val|const|const_fold_opt_|scalar_tensor)_\d+|onnx::\w+|ortshared_\w+|\w+_default(_\d+)?|.*Constant(_\d+)?_output_0"
+)
+"""What exporters and optimizers call the constants that they add."""
+
+
+def classify(graph: GraphProto, required: Collection[str], overridable: Collection[str]) -> tuple[list[str], list[str]]:
+    """The weights, and all the initializers that count as inputs."""
+    tensors = [(tensor.name, tensor.data_type, tensor.dims[:], tensor) for tensor in graph.initializer]
+    short = {name for name, dtype, dims, _ in tensors if dtype in FLOATS and len(dims) < 2 and prod(dims) <= 16}
+    settings = _only_settings(graph.node, short) if short else set()
+    weights, passed = [], []
+    for name, dtype, dims, tensor in tensors:
+        made_up = name in short and prod(dims) == 1 and MADE_UP_NAME.fullmatch(name)
+        if dtype in FLOATS and (name in required or not (made_up or name in settings)):
+            weights.append(name)
+            passed.append(name)
+        elif name in overridable or is_bulky(tensor):
+            passed.append(name)
+    return weights, passed
+
+
+def make_weights_inputs(graph: Graph) -> None:
+    """So that no weight bytes come back, a quantized base's included."""
+    weights = set(graph.weights)
+    for name in [name for name, tensor in graph.initializers.items() if name in weights or is_bulky(tensor)]:
+        graph.inputs.append(name)
+        del graph.initializers[name]
+        graph.passed.pop(name, None)
+
+
+def is_bulky(tensor: TensorProto) -> bool:
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return True
+    return prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize > MAX_COPIED_BYTES
+
+
+def _only_settings(nodes: Collection[NodeProto], candidates: set[str]) -> set[str]:
+    settings = {
+        name
+        for node in nodes
+        if node.op_type in SETTINGS
+        for name in _inputs(node, as_setting=True)
+        if name in candidates
+    }
+    return settings and settings.difference(*(_inputs(node, as_setting=False) for node in nodes))
+
+
+def _inputs(node: NodeProto, *, as_setting: bool) -> Iterable[str]:
+    positions = SETTINGS.get(node.op_type, ())
+    return [name for position, name in enumerate(node.input) if (position in positions) == as_setting]

@@ -1,0 +1,186 @@
+"""From graphs back to a ModelProto."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+)
+
+from engine.errors import invalid_graph, quoted
+from engine.ir.graph import CALLEE, Graph, Node
+from engine.ir.model import Model
+from engine.ir.schema import split_op
+from engine.ir.types import Type, type_to_proto
+
+LOWEST_IR_VERSION = 8
+"""The first with opset 17 and functions."""
+
+Scopes = tuple[tuple[Container[str], Container[str]], ...]
+"""For each enclosing graph: its tensors, and those of them that the enclosing node has yet to make."""
+
+
+def write_model(model: Model, graph: Graph) -> ModelProto:
+    """A model whose main graph is `graph`. One that was read keeps its metadata."""
+    proto = ModelProto(producer_name="gradstitch")
+    if graph.source is not None and graph.source is model.main.source:
+        _copy_fields(proto, model.source, but=("graph", "functions", "opset_import"))
+    proto.ir_version = max(model.source.ir_version, LOWEST_IR_VERSION)
+    writer = Writer(model)
+    writer.main(proto.graph, graph)
+    for function in writer.functions:  # Grows as functions that call others are written.
+        writer.function(proto.functions.add(), function)
+    proto.functions.reverse()
+    if graph is model.main:
+        proto.functions.extend(model.uncalled)
+    proto.opset_import.extend(writer.imports)
+    return proto
+
+
+class Writer:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.functions: list[Graph] = []
+        self.imports = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
+        self._types: dict[tuple[Type, bool], TypeProto] = {}
+
+    def main(self, proto: GraphProto, graph: Graph) -> None:
+        source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
+        _copy_fields(proto, source, but=("node", "input", "output", "initializer", "value_info"))
+        proto.name = graph.id
+        described = {entry.name: entry for entry in (*source.output, *source.input)}
+        # From IR version 4 an initializer may be listed among the inputs, to let callers override it.
+        listed = [
+            entry.name for entry in source.input if entry.name in graph.types and self.model.source.ir_version >= 4
+        ]
+        self._describe(proto.input, dict.fromkeys([*listed, *graph.inputs]), graph, described)
+        self._describe(proto.output, graph.outputs, graph, described)
+        proto.initializer.extend(graph.initializers.values())
+        self._nodes(proto, graph, {}, ())
+
+    def function(self, proto: FunctionProto, graph: Graph) -> None:
+        if isinstance(graph.source, FunctionProto):
+            _copy_fields(proto, graph.source, but=("node", "input", "output", "opset_import", "value_info"))
+        proto.domain, proto.name, overload = graph.operator
+        proto.ClearField("overload")
+        if overload:
+            proto.overload = overload
+        proto.opset_import.extend(self.imports)
+        proto.input.extend(graph.inputs)
+        self._nodes(proto, graph, {}, ())
+        proto.output.extend(self._own_outputs(proto, graph, {}))
+
+    def _subgraph(self, proto: GraphProto, graph: Graph, captured: Sequence[str], visible: Scopes) -> None:
+        proto.name = graph.id
+        names = {inner: outer for inner, outer in zip(graph.captured_inputs, captured) if inner != outer}
+        # No name may hide one of an enclosing graph.
+        captures = set(graph.captured_inputs)
+        for name in graph.types:
+            if name and name not in captures and any(name in types and name not in hidden for types, hidden in visible):
+                names[name] = self.model.new_name(name)
+        for name in graph.declared_inputs:
+            proto.input.add(name=names.get(name, name), type=self._type(graph.types[name], nested=True))
+        for name, tensor in graph.initializers.items():
+            proto.initializer.append(tensor)
+            proto.initializer[-1].name = names.get(name, name)
+        if isinstance(graph.source, GraphProto):
+            proto.sparse_initializer.extend(graph.source.sparse_initializer)
+        self._nodes(proto, graph, names, visible)
+        for name, known in zip(self._own_outputs(proto, graph, names), graph.types_of(graph.outputs)):
+            proto.output.add(name=name, type=self._type(known, nested=True) if known.dtype else None)
+
+    def _own_outputs(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str]) -> list[str]:
+        """Runtimes want each output of a called graph to come from a node, and to be listed once."""
+        unavailable = {*graph.inputs, *graph.initializers}
+        outputs = []
+        for name in graph.outputs:
+            outputs.append(written := names.get(name, name))
+            if name in unavailable:
+                outputs[-1] = self.model.new_name("output")
+                proto.node.add(op_type="Identity", input=[written], output=outputs[-1:])
+            unavailable.add(name)
+        return outputs
+
+    def _nodes(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
+        add, append = proto.node.add, proto.node.append
+        for node in graph.nodes:
+            if node.graphs or names:
+                self._rewrite(add(), node, graph, names, outer)
+            elif node.proto is not None:
+                append(node.proto)
+            elif "::" in node.op:
+                self._rewrite(add(), node, graph, names, outer)
+            elif node.attributes:
+                add(op_type=node.op, input=node.inputs, output=node.outputs, attribute=node.attributes.protos)
+            else:
+                add(op_type=node.op, input=node.inputs, output=node.outputs)
+        if self.model.custom_ops and (isinstance(proto, GraphProto) or self.model.source.ir_version >= 10):
+            custom = [name for node in graph.nodes if node.op in self.model.custom_ops for name in node.outputs]
+            for name in custom:
+                if graph.types[name].dtype > 0 and name not in graph.outputs:
+                    proto.value_info.add(
+                        name=names.get(name, name), type=self._type(graph.types[name], graph.kind != "main")
+                    )
+
+    def _rewrite(self, proto: NodeProto, node: Node, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
+        if node.proto is not None:
+            _copy_fields(proto, node.proto, but=("input", "output", "attribute", "op_type", "domain", "overload"))
+        node = node.renamed(names)
+        graphs = node.graphs or {}
+        proto.input.extend(node.own_inputs)
+        proto.output.extend(node.outputs)
+        proto.attribute.extend(node.attributes.protos)
+        callee = graphs.get(CALLEE)
+        domain, proto.op_type, overload = callee.operator if callee else (*split_op(node.op), "")
+        proto.MergeFrom(NodeProto(domain=domain or None, overload=overload or None))
+        if callee:
+            # Stitching may have given the function more outputs than this call uses.
+            proto.output[:] = [name or next(self.model.names) for name in node.outputs]
+            proto.output.extend(next(self.model.names) for _ in callee.outputs[len(node.outputs) :])
+            if callee not in self.functions:
+                self.functions.append(callee)
+        elif graphs:
+            visible = (*outer, (graph.types, node.outputs))
+            for attribute, called in graphs.items():
+                captured = [node.inputs[position] for position in node.capture_positions(called)]
+                self._subgraph(
+                    proto.attribute.add(name=attribute, type=AttributeProto.GRAPH).g,
+                    called,
+                    captured,
+                    visible,
+                )
+
+    def _describe(self, into: Any, names: Iterable[str], graph: Graph, described: Mapping[str, ValueInfoProto]) -> None:
+        for name in names:
+            known = graph.types[name]
+            if name in described:
+                into.append(described[name])
+                if known.dtype and not (known.container and name in graph.inputs):
+                    into[-1].type.CopyFrom(self._type(known, nested=False))
+            elif known.dtype:
+                into.add(name=name, type=self._type(known, nested=False))
+            else:
+                raise invalid_graph(
+                    f"The type of {quoted([name])} is needed but cannot be inferred. It comes from a custom "
+                    "operator: declare that operator's outputs in the graph's value_info.",
+                    tensors=[name[:120]],
+                )
+
+    def _type(self, known: Type, nested: bool) -> TypeProto:
+        """Within a called graph sizes go unnamed: a name would claim the same size for every call."""
+        if (proto := self._types.get(key := (known, nested))) is None:
+            proto = self._types[key] = type_to_proto(known, lambda size: "" if nested else size.name)
+        return proto
+
+
+def _copy_fields(to: Message, source: Message, but: Container[str]) -> None:
+    kept = {field.name: value for field, value in source.ListFields() if field.name not in but}
+    to.MergeFrom(type(source)(**kept))

@@ -1,0 +1,110 @@
+"""Activation functions. Where it can, a rule reads the output, which the next layer saves anyway."""
+
+from math import pi, sqrt
+
+from engine.build.tensors import only_where, reduce_sum, widened
+from engine.build.value import Value, op
+from engine.rules.registry import EVERY, Gradients, rule
+
+
+@rule("Relu")
+def relu(g: Value, y: Value, x: Value) -> Value:
+    return only_where(y > 0, g)
+
+
+@rule("LeakyRelu")
+def leaky_relu(g: Value, y: Value, x: Value, *, alpha: float = 0.01) -> Value:
+    return op.Where((y if alpha >= 0 else x) > 0, g, g * alpha)
+
+
+@rule("PRelu", wrt=EVERY, broadcasts=True)
+def prelu(g: Value, y: Value, x: Value, slope: Value) -> Gradients:
+    return lambda: op.Where(x > 0, g, g * slope), lambda: op.Where(x > 0, 0.0, g * x)
+
+
+@rule("ThresholdedRelu")
+def thresholded_relu(g: Value, y: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return only_where(x > alpha, g)
+
+
+@rule("Shrink")
+def shrink(g: Value, y: Value, x: Value, *, lambd: float = 0.5) -> Value:
+    return only_where(op.Abs(x) > lambd, g)
+
+
+@rule("Elu")
+def elu(g: Value, y: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return selu(g, y, x, alpha=alpha, gamma=1.0)
+
+
+@rule("Selu")
+def selu(
+    g: Value, y: Value, x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Value:
+    return g * op.Where(x > 0, gamma, op.Exp(op.Min(x, 0)) * (alpha * gamma))
+
+
+@rule("Celu")
+def celu(g: Value, y: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return g * op.Exp(op.Min(x, 0) / alpha)
+
+
+@rule("Sigmoid")
+def sigmoid(g: Value, y: Value, x: Value) -> Value:
+    return g * (y * (1 - y))
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(g: Value, y: Value, x: Value, *, alpha: float = 0.2) -> Value:
+    return only_where((y > 0) & (y < 1), g * alpha)
+
+
+@rule("HardSwish")
+def hard_swish(g: Value, y: Value, x: Value) -> Value:
+    return only_where(x > -3, op.Where(x < 3, g * (x / 3 + 0.5), g))
+
+
+@rule("Swish")
+def swish(g: Value, y: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    gate = op.Sigmoid(x * alpha)
+    return g * (gate + x * alpha * gate * (1 - gate))
+
+
+@rule("Softplus")
+def softplus(g: Value, y: Value, x: Value) -> Value:
+    return g * op.Sigmoid(x)
+
+
+@rule("Softsign")
+def softsign(g: Value, y: Value, x: Value) -> Value:
+    return g / (1 + op.Abs(x)) / (1 + op.Abs(x))
+
+
+@rule("Mish")
+def mish(g: Value, y: Value, x: Value) -> Value:
+    gate = op.Tanh(op.Softplus(x))
+    return g * (gate + x * op.Sigmoid(x) * (1 - gate * gate))
+
+
+@rule("Gelu")
+def gelu(g: Value, y: Value, x: Value, *, approximate: str = "none") -> Value:
+    x = widened(x)
+    square = x * x
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u).
+        linear, cubic = 2 * sqrt(2 / pi), 2 * sqrt(2 / pi) * 0.044715
+        gate = op.Sigmoid(x * (square * cubic + linear))
+        slope = gate * (1 + (1 - gate) * x * (square * (3 * cubic) + linear))
+    else:
+        slope = (op.Erf(x * sqrt(0.5)) + 1) * 0.5 + x * op.Exp(square * -0.5) * (1 / sqrt(2 * pi))
+    return g * slope.cast(g.dtype)
+
+
+@rule("Softmax")
+def softmax(g: Value, y: Value, x: Value, *, axis: int = -1) -> Value:
+    return y * (g - reduce_sum(g * y, [axis], keepdims=True))
+
+
+@rule("LogSoftmax")
+def log_softmax(g: Value, y: Value, x: Value, *, axis: int = -1) -> Value:
+    return g - op.Exp(y) * reduce_sum(g, [axis], keepdims=True)

@@ -1,0 +1,1 @@
+"""Stitching: making every forward tensor that a backward graph asks for obtainable."""

@@ -1,0 +1,88 @@
+"""Copies forward nodes into a backward graph, each just before its first use."""
+
+from collections.abc import Collection, Iterable
+
+from engine.build.builder import constant_node
+from engine.ir.backward import Backward, Connection
+from engine.ir.graph import Node, is_random
+from engine.ir.model import Model
+
+
+def recompute(model: Model, backward: Backward, names: Collection[str], saved: Iterable[str] = ()) -> list[str]:
+    """Replace the `Fwd` inputs `names` by their computation.
+
+    It starts from the inputs that stay, the forward graph's inputs and weights, and `saved`. A random
+    draw is never repeated, so it stays or becomes an input too: those are returned, for the caller to save.
+    """
+    return _Recomputation(model, backward, set(names), saved).run() if names else []
+
+
+class _Recomputation:
+    def __init__(self, model: Model, backward: Backward, names: set[str], saved: Iterable[str]) -> None:
+        self.model, self.backward = model, backward
+        forward, graph = backward.forward, backward.graph
+        self.producers = forward.producers()
+        self.draws = [name for name in backward.saved if name in names and self._is_drawn(name)]
+        names.difference_update(self.draws)
+        entries = list(zip(graph.inputs, backward.inputs))
+        self.pending = {name: c.fwd_id for name, c in entries if not c.is_gradient and c.fwd_id in names}
+        """The inputs still to replace: the forward tensor, by its name in the backward graph."""
+        staying = [(name, c) for name, c in entries if name not in self.pending]
+        graph.inputs, backward.inputs = [name for name, _ in staying], [c for _, c in staying]
+        self.reserved = {fwd_id: name for name, fwd_id in self.pending.items()}
+        self.present = {c.fwd_id: name for name, c in staying if not c.is_gradient} | {"": ""}
+        """The forward tensors that the backward graph has so far, with their names in it."""
+        self.obtainable = {*forward.inputs, *forward.passed, *saved}
+        self.nodes: list[Node] = []
+
+    def run(self) -> list[str]:
+        graph, pending = self.backward.graph, self.pending
+        for node in graph.nodes:
+            for name in node.inputs:
+                if name in pending:
+                    self._supply(name)
+            self.nodes.append(node)
+        for name in graph.outputs:
+            if name in pending:
+                self._supply(name)
+        graph.nodes = self.nodes
+        return self.draws
+
+    def _supply(self, name: str) -> None:
+        fwd_id = self.pending.pop(name)
+        stack = [fwd_id]
+        while stack:
+            if stack[-1] in self.present:
+                stack.pop()
+            elif missing := self._obtain(stack[-1]):
+                stack += reversed(missing)
+        if self.present[fwd_id] != name:
+            self.nodes.append(Node("Identity", (self.present[fwd_id],), (name,)))
+
+    def _obtain(self, fwd_id: str) -> list[str]:
+        """Make the tensor present, or return what has to be present first."""
+        forward, producer = self.backward.forward, self.producers.get(fwd_id)
+        if fwd_id not in self.obtainable:
+            node = constant_node(fwd_id, forward.types[fwd_id], forward, producer)
+            if node or (producer and not is_random(node := producer, forward.types)):
+                if missing := [name for name in node.inputs if name not in self.present]:
+                    return missing
+                inputs = tuple([self.present[name] for name in node.inputs])
+                outputs = tuple([name and self._define(name) for name in node.outputs])
+                self.nodes.append(Node(node.op, inputs, outputs, node.attributes, node.graphs))
+                return []
+            self.draws.append(fwd_id)
+        self.backward.graph.inputs.append(self._define(fwd_id))
+        self.backward.inputs.append(Connection(fwd_id, is_gradient=False))
+        return []
+
+    def _define(self, fwd_id: str) -> str:
+        """A name in the backward graph: the forward tensor's own, unless that is taken."""
+        types = self.backward.graph.types
+        name = self.reserved.pop(fwd_id, None) or (self.model.new_name(fwd_id) if fwd_id in types else fwd_id)
+        types[name] = self.backward.forward.types[fwd_id]
+        self.present.setdefault(fwd_id, name)
+        return name
+
+    def _is_drawn(self, fwd_id: str) -> bool:
+        return fwd_id in self.producers and is_random(self.producers[fwd_id], self.backward.forward.types)

@@ -1,0 +1,132 @@
+"""The interface of a stitcher, and PopART's strategies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import Flag, auto
+from typing import ClassVar
+
+from engine.errors import Refused, quoted
+from engine.ir.amend import add_outputs
+from engine.ir.backward import Backward
+from engine.ir.model import Model
+from engine.stitch.recompute import recompute
+from schemas.autodiff import CompileOptions
+
+
+class Role(Flag):
+    """What a tensor is to the forward graph. One that is passed straight through is both."""
+
+    INTERNAL = 0
+    INPUT = auto()
+    OUTPUT = auto()
+
+
+def roles(backward: Backward) -> dict[str, Role]:
+    """The role of each forward tensor that the backward graph takes."""
+    forward = backward.forward
+    inputs, outputs = {*forward.inputs, *forward.passed}, set(forward.outputs)
+    table = [[Role.INTERNAL, Role.OUTPUT], [Role.INPUT, Role.INPUT | Role.OUTPUT]]
+    return {name: table[name in inputs][name in outputs] for name in backward.saved}
+
+
+class Stitcher(ABC):
+    default: ClassVar[tuple[Role, ...]] = (Role.INTERNAL,)
+    """What it stitches when no indices are given."""
+    accepted: ClassVar[tuple[Role, ...]] = ()
+    """What it stitches by index."""
+
+    def __init__(self, model: Model, options: CompileOptions) -> None:
+        self.model = model
+        self.options = options
+
+    @abstractmethod
+    def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
+        """Make the `chosen` forward tensors obtainable, by changing either graph."""
+
+    def stitch(self, backward: Backward, indices: Sequence[int] | None = None) -> None:
+        known = roles(backward)
+        if indices is None:
+            self.apply(backward, {name: role for name, role in known.items() if role in self.default})
+            return
+        if faults := [fault for index in indices if (fault := self._fault(backward, known, index))]:
+            reasons = "; ".join(str(fault["reason"]) for fault in faults[:8])
+            raise Refused("unstitchable_input", f"{type(self).__name__} cannot stitch {reasons}.", inputs=faults[:100])
+        names = [backward.inputs[index].fwd_id for index in indices]
+        if names:
+            self.apply(backward, {name: known[name] for name in names})
+
+    def stitch_function(self, backward: Backward) -> None:
+        """Stitch a function that the differentiated graph calls, before its callers are differentiated."""
+        self.stitch(backward)
+
+    def _fault(self, backward: Backward, known: dict[str, Role], index: int) -> dict[str, object] | None:
+        if not 0 <= index < len(backward.inputs):
+            return {
+                "index": index,
+                "reason": f"index {index}: the backward graph has {len(backward.inputs)} inputs",
+            }
+        connection, name = backward.inputs[index], backward.graph.inputs[index]
+        if connection.is_gradient:
+            why = "a gradient has to be provided"
+        elif not self.accepted:
+            why = "it takes no stitchIndices"
+        elif known[connection.fwd_id] in self.accepted:
+            return None
+        else:
+            why = f"that is an {str(known[connection.fwd_id].name).lower().replace('|', ' and ')} of the forward graph"
+        reason = f"input {index}, {quoted([name])} ({connection.type} of {quoted([connection.fwd_id])}): {why}"
+        return {
+            "index": index,
+            "name": name,
+            "fwdId": connection.fwd_id,
+            "type": connection.type,
+            "reason": reason,
+        }
+
+
+class RecomputeMinimal(Stitcher):
+    accepted = (Role.INTERNAL, Role.OUTPUT)
+
+    def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
+        add_outputs(self.model, backward.forward, recompute(self.model, backward, chosen))
+
+
+class RecomputeAllNonInputs(RecomputeMinimal):
+    default = (Role.INTERNAL, Role.OUTPUT)
+
+
+class AddFwdOutputs(Stitcher):
+    accepted = (Role.INTERNAL, Role.INPUT)
+
+    def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
+        forward = backward.forward
+        if chosen and forward.kind in ("branch", "body"):
+            raise Refused(
+                "unstitchable_input",
+                f"AddFwdOutputs cannot make {quoted(chosen)} outputs of the {forward.kind} {quoted([forward.id])}: "
+                "its call site cannot take more outputs. Use SafeAddFwdOutputs, which recomputes them.",
+                inputs=[
+                    {"index": index, "name": name, "fwdId": connection.fwd_id, "type": connection.type}
+                    for index, (name, connection) in enumerate(zip(backward.graph.inputs, backward.inputs))
+                    if not connection.is_gradient and connection.fwd_id in chosen
+                ],
+            )
+        add_outputs(self.model, forward, list(chosen))
+
+
+class SafeAddFwdOutputs(Stitcher):
+    accepted = (Role.INTERNAL, Role.INPUT, Role.OUTPUT)
+
+    def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
+        can_add = backward.forward.kind in ("main", "function")
+        added = [name for name, role in chosen.items() if can_add and role is not Role.OUTPUT]
+        rest = [name for name, role in chosen.items() if role is Role.OUTPUT or (role is Role.INTERNAL and not can_add)]
+        add_outputs(self.model, backward.forward, added + recompute(self.model, backward, rest))
+
+
+class Unstitched(Stitcher):
+    def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
+        """The backward graph goes on asking for whatever it needs."""
+
+    def stitch_function(self, backward: Backward) -> None:
+        SafeAddFwdOutputs(self.model, self.options).stitch(backward)
