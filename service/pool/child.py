@@ -23,6 +23,7 @@ from schemas.graphs import GraphFormat
 from service.examples import DENSE_LAYER
 from service.jobs import map_graphs, new_context
 from service.jobs.autodiff import AUTODIFF
+from service.logs import start_logging
 from service.pool.messages import Outcome, Task
 from service.pool.process import out_of_memory
 from service.pool.reading import Body, read_request
@@ -73,6 +74,7 @@ def _serve_one(front: Connection) -> None:
 
 def main() -> None:
     front = Connection(int(sys.argv[1]))
+    start_logging()
     # A supervisor may signal every process; the front one decides when work in flight is done.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(OSError):

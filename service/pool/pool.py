@@ -1,17 +1,15 @@
 """The pool: admits a bounded number of requests, hands out processes and replaces those it loses."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import IO
 
 from engine.errors import Unavailable
+from service.logs import log
 from service.pool.messages import Outcome, Task
 from service.pool.process import ClientLeft, Process, client_left
 from service.settings import Settings
-
-_log = logging.getLogger("gradstitch")
 
 # An allocator seldom gives memory back, so a process that a large model has swollen is replaced.
 _MOST_IDLE_BYTES = 512 << 20
@@ -93,7 +91,7 @@ class Pool:
                 self._processes.add(old)
                 await old.warm()
             except (EOFError, OSError):
-                _log.exception("a pool process did not start")
+                log.exception("a pool process did not start")
                 await asyncio.sleep(1)
             else:
                 self.ready = True

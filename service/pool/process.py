@@ -85,9 +85,7 @@ class Process:
 
     async def _cause_of_death(self) -> GradstitchError:
         if await self.kill() in _CRASHES:
-            return Refused(
-                "graph_crashed", "The graph crashed ONNX's native code, so it is probably malformed."
-            )
+            return Refused("graph_crashed", "The graph crashed ONNX's native code, so it is probably malformed.")
         return Unavailable("process_lost", "The process that held this request was killed. Try again.")
 
     async def _speaks_within(self, seconds: float | None) -> bool:

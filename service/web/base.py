@@ -38,9 +38,7 @@ def base_app(title: str, token: SecretStr | None, **fastapi_options: Any) -> Fas
 
     @app.exception_handler(RequestValidationError)
     async def parameters(request: Request, error: RequestValidationError) -> Response:
-        faults = [
-            f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}." for fault in error.errors()[:20]
-        ]
+        faults = [f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}." for fault in error.errors()[:20]]
         return problem_response(problem(422, "invalid_request", " ".join(faults)))
 
     @app.get("/healthz", summary="Whether the process is alive", tags=["operations"])

@@ -4,17 +4,14 @@ import logging
 import re
 import secrets
 import time
-from datetime import UTC, datetime
 
-import orjson
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from service.logs import log
 from service.problems import internal_error, to_problem
 from service.web.responses import problem_response
-
-_log = logging.getLogger("gradstitch")
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300)
@@ -30,19 +27,6 @@ class Metrics:
             "gradstitch_request_seconds", "Time to answer", ["route"], buckets=_SECONDS, registry=registry
         )
         self.stages = Counter("gradstitch_stage_seconds", "Time in each stage", ["stage"], registry=registry)
-
-
-class JsonLines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return orjson.dumps(line).decode()
 
 
 class Observer:
@@ -70,7 +54,7 @@ class Observer:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            _log.exception("unhandled error", extra={"fields": {"requestId": request_id}})
+            log.exception("unhandled error", extra={"fields": {"requestId": request_id}})
             if not line["status"]:
                 await problem_response(to_problem(internal_error()))(scope, receive, send_with_id)
 
@@ -81,5 +65,5 @@ class Observer:
         self._metrics.seconds.labels(route).observe(seconds)
         if route not in _POLLED:
             level = logging.ERROR if line["status"] == 500 else logging.INFO
-            _log.log(level, "request", extra={"fields": line | {"ms": round(seconds * 1000, 1)}})
+            log.log(level, "request", extra={"fields": line | {"ms": round(seconds * 1000, 1)}})
         return None

@@ -1,14 +1,13 @@
 """Listening: on loopback, or with a token, or because the operator said so."""
 
 import ipaddress
-import logging
 import signal
 
 import uvicorn
 from fastapi import FastAPI
 
 from engine.errors import Refused
-from service.web.observer import JsonLines
+from service.logs import start_logging
 
 # Longer than a proxy keeps an idle connection, so that it is the proxy that closes it.
 _KEEP_ALIVE_SECONDS = 75
@@ -30,10 +29,7 @@ def check_exposure(host: str, protected: bool, token_variable: str) -> None:
 
 def listen(app: FastAPI, host: str, port: int) -> None:
     """Serve until SIGTERM or Ctrl-C, then finish the requests in flight. Logs go to stderr."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines())
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
-    logging.getLogger("httpx").setLevel(logging.WARNING)
+    start_logging()
     # uvicorn raises the signal again once it has stopped, which would turn a clean stop into a failure.
     signal.signal(signal.SIGTERM, lambda *_: None)
     uvicorn.run(
