@@ -1,0 +1,68 @@
+"""Sends a gradient back to where its elements were copied from."""
+
+from collections.abc import Callable, Sequence
+
+from engine.build.tensors import (
+    arange,
+    expand,
+    full,
+    indicator,
+    reshape,
+    reshape_like,
+    scatter_add,
+    shape_of,
+    widened,
+)
+from engine.build.value import Value, op, retyped
+from engine.ir.dims import Dim, product
+from engine.ir.types import INT64, Shape, Type
+
+FEW_ROWS = 128
+"""Up to here, a product with one-hot rows is quicker than ScatterElements, which moves one element at a time."""
+
+
+def with_size(shape: Sequence[Dim], axis: int, *sizes: Dim) -> Shape:
+    """`shape` with `sizes` in place of the size of `axis`, which is not negative."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """`vector` shaped to broadcast along `axis` of a tensor of that rank."""
+    return reshape(vector, vector.shape + (1,) * (rank - 1 - axis % rank))
+
+
+def shaped(x: Value, shape: Sequence[Dim]) -> Value:
+    """`x`, which the caller knows to have that shape."""
+    return retyped(x, Type(x.dtype, tuple(shape)))
+
+
+def numbered(shape: Sequence[Dim]) -> Value:
+    """Each element's position in row-major order."""
+    return reshape(arange(product(shape)), shape)
+
+
+def index_add(into: Value, indices: Value, slices: Value, axis: int) -> Value:
+    """`into` with each of `slices` added at its index along `axis`."""
+    return scatter_add(into, expand(along(indices, axis, slices.rank), slices.shape), slices, axis)
+
+
+def ungather(g: Value, indices: Value, axis: int, size: Dim) -> Value:
+    """The gradient of gathering the vector `indices` along an axis of that size."""
+    shape, wide = with_size(g.shape, axis, size), widened(g)
+    match shape:
+        case (int(rows), int(width)) if axis == 0 and 0 < rows <= min(width, FEW_ROWS):
+            chosen = op.Equal(along(arange(rows), 0, 2), indices.cast(INT64) % rows)
+            return (indicator(chosen, wide) @ wide).cast(g.dtype)
+    return index_add(full(shape, 0, wide.dtype), indices, wide, axis).cast(g.dtype)
+
+
+def uncopy(g: Value, x: Value, copy: Callable[[Value], Value]) -> Value:
+    """The gradient of any function that only copies elements of `x`, of any rank.
+
+    Applied to the elements' positions, it tells where each came from. This is the slow, general way.
+    """
+    sizes = shape_of(x)
+    count = op.ReduceProd(sizes, keepdims=0)
+    sources = copy(op.Reshape(arange(count), sizes, allowzero=1))
+    zeros = full(op.Unsqueeze(count, [0]), 0, g.dtype)
+    return reshape_like(scatter_add(zeros, op.Reshape(sources, [-1]), op.Reshape(g, [-1]), 0), x)
