@@ -155,7 +155,8 @@ def read_backward(
     if source is None:
         function = next((f for f in model.source.functions if f.name == info.bwd_graph_id), None)
         if function is None:
-            detail = f"The entry for {quoted([forward.id])} has no bwdGraph, and the model has no function {quoted([info.bwd_graph_id])}."
+            missing = quoted([info.bwd_graph_id])
+            detail = f"The entry for {quoted([forward.id])} has no bwdGraph, and the model has no function {missing}."
             raise Refused("unknown_graph", detail, graphs=[info.bwd_graph_id[:120]])
         _check_count(forward, "inputs", len(function.input), len(inputs))
         graph = read_function(model, function, attributes.protos, types)
@@ -167,7 +168,7 @@ def read_backward(
             _check_types(forward, "input", [type_from_proto(entry.type, lambda _: None) for entry in declared], types)
         graph = read_companion(model, source, types)
         graph.nodes[:0] = [Node("Constant", (), (n,), make_attributes(value=t)) for n, t in graph.initializers.items()]
-        graph.initializers, graph.passed = {}, {}
+        graph.initializers, graph.passed, graph.source = {}, {}, None
     _check_count(forward, "outputs", len(graph.outputs), len(outputs))
     _check_types(forward, "output", graph.types_of(graph.outputs), map(gradient_type, forward.types_of(outputs)))
     graph.id = model.new_id(f"{forward.id}_bwd" if source is None else info.bwd_graph_id or f"{forward.id}_bwd")

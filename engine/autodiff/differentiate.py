@@ -63,7 +63,6 @@ class Differentiation:
             if loss:
                 seeds.append((loss, full(shape_of(named(loss)), self.options.loss_scaling, graph.types[loss].dtype)))
             gradients = self.sweep.run(path, seeds, stops)
-            del builder.inputs[len(provided) :]  # Stand-ins for what is unsupported.
             totals = [gradients.total(name) or zero_gradient(named(name)) for name in required]
             return assemble(builder, provided, required, totals)
 

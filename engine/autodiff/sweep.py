@@ -14,6 +14,7 @@ from engine.build.tensors import sum_to
 from engine.build.value import Value, named, retyped
 from engine.errors import CannotDifferentiate
 from engine.ir.graph import Node, is_random, live_nodes
+from engine.ir.nodes import FAULTS, invalid_node
 from engine.ir.types import gradient_type
 from engine.rules import RULES
 from engine.rules.registry import Lowering, Placed, Rule
@@ -60,7 +61,10 @@ class Sweep:
                 self.unsupported.add(node, builder.forward, str(reason))
                 # Go on with stand-ins, so that one error can list everything that is unsupported.
                 for name in (node.inputs[position] for position in step.wanted):
-                    gradients.add(name, named(builder.input(gradient_type(types[name]))))
+                    stand_in = builder.append(Node("Unsupported", (), ()), [gradient_type(types[name])])
+                    gradients.add(name, named(stand_in.outputs[0]))
+            except FAULTS as fault:  # A rule's nodes do not fit together only if the forward node's inputs do not.
+                raise invalid_node(node, [types[name] for name in node.inputs], fault) from fault
         return gradients
 
     def _differentiate(self, step: Step, g: list[Value | None]) -> Contributions:
@@ -72,7 +76,8 @@ class Sweep:
             raise CannotDifferentiate("")
         if rule.rounds and not self.straight_through:
             raise CannotDifferentiate(
-                "it rounds activations, so the true gradient is zero; set straightThrough to treat rounding as the identity"
+                "it rounds activations, so the true gradient is zero; "
+                "set straightThrough to treat rounding as the identity"
             )
         types = current().types
         inputs = [Value(name, types[name]) if name else None for name in node.inputs]

@@ -145,7 +145,7 @@ class NodeReader(ABC):
                 else:
                     declare(graph, node.outputs, results)
             except FAULTS as fault:
-                raise _invalid_node(proto, op, input_types, fault) from fault
+                raise invalid_node(Node(op, inputs, outputs, proto=proto), input_types, fault) from fault
             add_node(node)
         return len(protos)
 
@@ -229,8 +229,8 @@ def _in_default_domain(proto: NodeProto) -> NodeProto:
     return proto
 
 
-def _invalid_node(proto: NodeProto, op: str, input_types: Sequence[Type], fault: Exception) -> Refused:
-    label = Node(op, (), tuple(proto.output), proto=proto).label[:120]
+def invalid_node(node: Node, input_types: Sequence[Type], fault: Exception) -> Refused:
+    op, label = node.op, node.label[:120]
     given = ", ".join(str(known)[:80] for known in input_types[:8] if known is not ABSENT) or "no inputs"
     return invalid_graph(f"The {op[:80]} node {label!r}, given {given}, is not valid: {explain(fault)}", nodes=[label])
 

@@ -18,6 +18,7 @@ from engine.ir.upgrade import BASE_OPSET, OLDEST_OPSET
 from engine.ir.weights import classify
 from engine.limits import Limits
 
+NEWEST_OPSET = defs.onnx_opset_version()
 NAMELESS = frozenset({"", "?", "-1", "None", "none", "unknown"})
 """What people call a dimension when they mean "any size": two of them are not the same size."""
 
@@ -111,8 +112,8 @@ def _common_opsets(sources: Sequence[ModelProto]) -> dict[str, int]:
             raise invalid_graph('The model does not say which opset it uses: add opset_import: ["" : 18], say.')
         for owner in (source, *source.functions):
             for domain, version in opsets_of(owner.opset_import).items():
-                if not domain and not OLDEST_OPSET <= version <= defs.onnx_opset_version():
-                    detail = f"Opset {version} is outside {OLDEST_OPSET} to {defs.onnx_opset_version()}, the range that is supported."
+                if not domain and not OLDEST_OPSET <= version <= NEWEST_OPSET:
+                    detail = f"The model uses opset {version}. Opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported."
                     raise Refused("unsupported_opset", detail)
                 opsets[domain] = max(version, opsets.get(domain, 1))
     return opsets

@@ -38,6 +38,8 @@ def input_dtypes(schema: defs.OpSchema, inputs: tuple[tuple[int, str], ...]) -> 
     for position, (dtype, container) in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
         variables.append(variable := formal.type_str if formal.is_homogeneous else str(position))
+        if dtype == ABSENT.dtype and formal.option != defs.OpSchema.FormalParameterOption.Optional:
+            raise ValueError(f"its input {formal.name} has no name")
         if dtype <= 0:
             continue
         if _spelled(dtype, container) not in formal.types:

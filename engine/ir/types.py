@@ -115,6 +115,7 @@ def type_from_proto(proto: TypeProto, dim_named: Callable[[str], Any]) -> Type:
     if kind != "tensor_type":
         return UNKNOWN
     tensor = proto.tensor_type
+    dtype_name(tensor.elem_type)  # Raises for a number that is no type.
     if not tensor.HasField("shape"):
         return Type(tensor.elem_type, None)
     shape = [

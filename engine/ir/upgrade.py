@@ -139,7 +139,7 @@ def _split_evenly(node: Rewrite) -> None:
 
 
 def _dft(node: Rewrite) -> None:
-    node.inputs = [*node.inputs, ""][:2] + [node.constant(node.attributes.pop("axis", 1))]
+    node.inputs = [*[*node.inputs, ""][:2], node.constant(node.attributes.pop("axis", 1))]
 
 
 def _grid_sample(node: Rewrite) -> None:

@@ -58,9 +58,8 @@ class Writer:
         proto.name = graph.id
         described = {entry.name: entry for entry in (*source.output, *source.input)}
         # From IR version 4 an initializer may be listed among the inputs, to let callers override it.
-        listed = [
-            entry.name for entry in source.input if entry.name in graph.types and self.model.source.ir_version >= 4
-        ]
+        listable = {*graph.inputs, *(graph.initializers if self.model.source.ir_version >= 4 else ())}
+        listed = [entry.name for entry in source.input if entry.name in listable]
         self._describe(proto.input, dict.fromkeys([*listed, *graph.inputs]), graph, described)
         self._describe(proto.output, graph.outputs, graph, described)
         proto.initializer.extend(graph.initializers.values())
@@ -91,11 +90,15 @@ class Writer:
         for name, tensor in graph.initializers.items():
             proto.initializer.append(tensor)
             proto.initializer[-1].name = names.get(name, name)
-        if isinstance(graph.source, GraphProto):
-            proto.sparse_initializer.extend(graph.source.sparse_initializer)
+        source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
+        proto.sparse_initializer.extend(source.sparse_initializer)
         self._nodes(proto, graph, names, visible)
-        for name, known in zip(self._own_outputs(proto, graph, names), graph.types_of(graph.outputs)):
-            proto.output.add(name=name, type=self._type(known, nested=True) if known.dtype else None)
+        # ONNX Runtime needs the rank of a body's outputs, so where none was inferred the declared one stays.
+        declared = {entry.name: entry.type for entry in source.output if graph.kind == "body"}
+        for name, written in zip(graph.outputs, self._own_outputs(proto, graph, names)):
+            known = graph.types[name]
+            inferred = self._type(known, nested=True) if known.dtype else None
+            proto.output.add(name=written, type=declared.get(name, inferred) if known.shape is None else inferred)
 
     def _own_outputs(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str]) -> list[str]:
         """Runtimes want each output of a called graph to come from a node, and to be listed once."""

@@ -83,9 +83,9 @@ def reshape(attributes: Attributes, _: int, x: Type, target: Type) -> Type:
         dims[axis] = None
     if x.shape is not None and len(open_axes) == 1:
         dims[open_axes[0]] = _remaining(x.shape, [dim for dim in dims if dim is not None])
-    if x.shape is not None and all(isinstance(dim, int) for dim in (*dims, *x.shape)):
-        if product(dims) != product(x.shape):
-            raise ValueError(f"a {x} cannot be reshaped to {list(wanted)}")
+    static = x.shape is not None and all(isinstance(dim, int) for dim in (*dims, *x.shape))
+    if static and product(dims) != product(x.shape or ()):
+        raise ValueError(f"a {x} cannot be reshaped to {list(wanted)}")
     return tensor(x.dtype, dims)
 
 

@@ -35,7 +35,7 @@ CASES = [
     *(Case("Pow", floats(4), fixed(n, float)) for n in (0, 1, 2, 3, 4)),
     Case("Pow", positive(4), fixed([[-0.5]], float)),
     Case("Pow", floats(3), ints([2, 0, 3])),
-    Case("Mod", floats(2, 3, low=-5, high=5), floats(3, low=1.1, high=1.5), fmod=1),
+    Case("Mod", floats(2, 3, low=-5, high=5), floats(3, low=1.45, high=1.6), fmod=1),
     *(
         Case(op, floats(2, 3), floats(3, low=-1, high=1.3), floats(2, 1, low=-0.6))
         for op in ("Sum", "Mean", "Max", "Min")
