@@ -1,5 +1,7 @@
 """The command line. Each module of `service.cli.commands` is one command, imported only when named."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -13,8 +15,7 @@ from service.discovery import module_names
 
 
 def main() -> None:
-    # Compiling does no linear algebra, and numpy's idle threads would spin as each process starts.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _start_quickly()
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -30,6 +31,16 @@ def main() -> None:
         app(prog_name="gradstitch")
     except (GradstitchError, OSError) as error:
         fail(error, as_json="--json" in sys.argv)
+
+
+def _start_quickly() -> None:
+    # Compiling does no linear algebra, and numpy's idle threads would spin as each process starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # To find its plugins, pydantic reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    # Modules and graphs are many objects and little garbage.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,5 @@
 """Running a job on a model file, here or on a service, and writing what it returns."""
 
-import gc
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -59,8 +58,6 @@ class Result:
 
 def run(job: Job, model: Path, fields: dict[str, Any], url: str | None, retries: int) -> Result:
     """`fields` is the JSON request less its graph. The reply's warnings are printed."""
-    # The process is short-lived, and a graph is many small objects that all live until it ends.
-    gc.disable()
     options = validate(job.options, fields)
     with progress(f"Reading {model.name}") as say:
         source = ModelFile(model)

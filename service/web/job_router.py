@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from functools import partial
-from tempfile import TemporaryFile
 from typing import IO, Annotated, Any
 
 from fastapi import APIRouter, Body, Request, Response
@@ -20,7 +19,7 @@ from service.pool.messages import Task
 from service.pool.pool import Pool
 from service.problems import STATUSES, InternalError, out_of_resources
 from service.web.responses import PROBLEM_JSON, problem_response
-from service.web.uploads import receive_body
+from service.web.uploads import receive_body, scratch_file
 
 _CHUNK_BYTES = 1 << 20
 
@@ -82,8 +81,8 @@ async def _through_the_pool(job: Job, request: Request) -> Response:
     state = request.app.state
     pool: Pool = state.pool
     task = Task(job, request.headers.get("content-type", ""), state.settings)
-    with pool.place(), TemporaryFile() as body, ExitStack() as cleanup:
-        reply = cleanup.enter_context(TemporaryFile())
+    with pool.place(), scratch_file() as body, ExitStack() as cleanup:
+        reply = cleanup.enter_context(scratch_file())
         started = time.perf_counter()
         await receive_body(request, body, task.settings)
         received = time.perf_counter()

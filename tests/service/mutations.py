@@ -63,9 +63,7 @@ def _as_bytes(model, chance):
 def _as_text(model, chance):
     tokens = re.findall(r"\w+|\s+|.", onnx.printer.to_text(model))
     at = chance.choice([at for at, token in enumerate(tokens) if token.strip(" ,\n")])
-    tokens[at] = chance.choice(
-        ["", chance.choice(tokens), str(chance.choice(NUMBERS)), chance.choice(OPERATORS)]
-    )
+    tokens[at] = chance.choice(["", chance.choice(tokens), str(chance.choice(NUMBERS)), chance.choice(OPERATORS)])
     return {"format": "text", "data": "".join(tokens)}
 
 

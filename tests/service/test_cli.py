@@ -57,9 +57,7 @@ def test_files_load_as_they_are_and_are_the_same_by_url(cli, model, server, post
 
 def test_verifying_reads_the_weights_and_writes_the_same_graphs(cli, model, tmp_path):
     cli("autodiff", model, "--out", tmp_path / "plain")
-    status, out, _ = cli(
-        "autodiff", model, "--out", tmp_path / "checked", "--verify", "--dim", "n=2", "--json"
-    )
+    status, out, _ = cli("autodiff", model, "--out", tmp_path / "checked", "--verify", "--dim", "n=2", "--json")
     assert (status, json.loads(out)["verification"]["status"]) == (0, "passed")
     assert contents(tmp_path / "checked")["fwd.onnx"] == contents(tmp_path / "plain")["fwd.onnx"]
 
@@ -114,9 +112,7 @@ def test_the_same_bytes_whatever_the_hash_seed(tmp_path):
 )
 def test_heavy_libraries_load_only_where_work_is_done(code, heavy):
     script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); {code}"
-    result = subprocess.run(
-        [sys.executable, "-c", script], env=environment(), capture_output=True, check=True
-    )
+    result = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, check=True)
     assert not heavy & set(result.stderr.decode().split())
 
 

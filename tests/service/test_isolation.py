@@ -27,17 +27,13 @@ def scratch(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def faulty(scratch):
-    with serving(
-        FAULTY, {"TMPDIR": str(scratch)}, token=TOKEN, max_upload_pause_seconds=1, **LIMITS
-    ) as server:
+    with serving(FAULTY, {"TMPDIR": str(scratch)}, token=TOKEN, max_upload_pause_seconds=1, **LIMITS) as server:
         yield server
 
 
 @pytest.fixture
 def http(faulty, scratch):
-    with httpx.Client(
-        base_url=faulty.url, headers={"authorization": f"Bearer {TOKEN}"}, timeout=60
-    ) as client:
+    with httpx.Client(base_url=faulty.url, headers={"authorization": f"Bearer {TOKEN}"}, timeout=60) as client:
         yield client
         assert post(client).status_code == 200
     assert len(faulty.children()) == 1
@@ -122,16 +118,12 @@ def test_a_body_over_the_limit(http, chunked):
 
 def test_a_stalled_upload_gives_up_its_place(http):
     with socket.create_connection((http.base_url.host, http.base_url.port), timeout=30) as connection:
-        head = (
-            f"POST /fault HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9\r\n\r\n"
-        )
+        head = f"POST /fault HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9\r\n\r\n"
         connection.sendall(head.encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
-@pytest.mark.parametrize(
-    "given", [b"", b"Bearer", b"Bearer wrong", b"Bearer \xe9", b"Basic " + TOKEN.encode()]
-)
+@pytest.mark.parametrize("given", [b"", b"Bearer", b"Bearer wrong", b"Bearer \xe9", b"Basic " + TOKEN.encode()])
 def test_the_token_is_required_except_for_health(http, faulty, given):
     headers = {"authorization": given}
     for response in http.post("/autodiff", headers=headers), http.get("/metrics", headers=headers):

@@ -60,18 +60,14 @@ def test_weights_as_inputs_bring_no_bytes_back(client):
 
 def test_a_large_reply_is_whole(client):
     model = dense()
-    model.graph.initializer[0].dims[1] = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = (
-        400_000
-    )
+    model.graph.initializer[0].dims[1] = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 400_000
     model.graph.initializer[0].raw_data *= 1000
     reply = client.post("/autodiff", files={"fwdGraph": model.SerializeToString()}).json()
     assert decode(WireGraph(**reply["fwdGraph"])).graph.initializer[0] == model.graph.initializer[0]
 
 
 def test_names_in_any_script_and_minus_one_as_a_dimension(client):
-    text = (
-        '<ir_version: 10, opset_import: ["" : 21]> g (float[-1] "入力") => (float[-1] y) { y = Exp("入力") }'
-    )
+    text = '<ir_version: 10, opset_import: ["" : 21]> g (float[-1] "入力") => (float[-1] y) { y = Exp("入力") }'
     request = {"fwdGraph": {"format": "text", "data": text}, "gradsRequired": ["入力"]}
     reply = client.post("/autodiff", json=request).json()
     assert reply["bwdGraphInfo"]["expectedOutputs"] == [{"fwdId": "入力", "type": "FwdGrad"}]
