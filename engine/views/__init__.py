@@ -1,0 +1,1 @@
+"""Pictures of a forward graph and its backward graph."""
