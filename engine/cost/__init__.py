@@ -1,0 +1,1 @@
+"""The cost model: FLOPs, bytes moved, saved bytes and peak memory."""

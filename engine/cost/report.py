@@ -1,0 +1,70 @@
+"""The `report` of a reply: what the stitched pair of graphs costs."""
+
+from typing import Any
+
+from engine.compilation import Compilation
+from engine.cost.caveats import caveats
+from engine.cost.operators import VIEWS
+from engine.cost.step import StepCost
+from engine.ir.graph import Node
+from schemas.autodiff import PairOptions
+
+GC200_BYTES = 900_000_000
+MOST_READERS = 4
+
+
+def report(compilation: Compilation, options: PairOptions) -> dict[str, Any]:
+    model, backward = compilation.model, compilation.backward
+    step = StepCost(model, backward, options.dims, compilation.called)
+    notes = caveats(step, options)
+    model.warnings += [note for note in notes if note not in model.warnings]
+    phases = {"forward": step.forward.cost, "backward": step.backward_proper, "recomputation": step.recomputation}
+    total_bytes = step.total_bytes
+    result = {
+        "extraFlops": step.extra_flops,
+        "savedBytes": step.saved_bytes,
+        "peakBytes": step.peak_bytes,
+        "totalBytes": total_bytes,
+        "weightBytes": step.bytes_of(backward.forward.passed),
+        "flops": {phase: cost.flops for phase, cost in phases.items()},
+        "movedBytes": {phase: cost.moved for phase, cost in phases.items()},
+        "saved": _saved_tensors(step),
+        "device": {"name": "GC200", "memoryBytes": GC200_BYTES, "fits": total_bytes <= GC200_BYTES},
+        "dims": step.dimensions.named,
+        "assumedDims": step.dimensions.assumed,
+        "notes": notes,
+    }
+    if "curve" in options.include:
+        from engine.cost.curve import curve  # Imports scipy, which is slow to load.
+
+        result["curve"] = curve(compilation, options)
+    return result
+
+
+def _saved_tensors(step: StepCost) -> list[dict[str, Any]]:
+    producers, readers = step.flat_forward.graph.producers(), _readers(step)
+    return [
+        {
+            "fwdId": name,
+            "type": str(step.pair.forward.types[name]),
+            "bytes": step.bytes_of([name]),
+            "producer": producers[name].op if name in producers else "Constant",
+            "neededBy": [f"{node.op} -> {node.label}" for node in readers[name][:MOST_READERS]],
+        }
+        for name in sorted(step.saved, key=lambda name: -step.bytes_of([name]))
+    ]
+
+
+def _readers(step: StepCost) -> dict[str, list[Node]]:
+    """The backward nodes that read each forward tensor or a view of it, those that compute the most first."""
+    pair, costs = step.pair, step.backward.costs
+    stands_for = {name: c.fwd_id for name, c in zip(pair.graph.inputs, pair.inputs) if not c.is_gradient}
+    readers: dict[str, list[Node]] = {name: [] for name in pair.saved}
+    for node in costs:
+        viewing = node.op in VIEWS and node.inputs[0] in stands_for and node.outputs[0] not in pair.graph.outputs
+        if viewing:
+            stands_for[node.outputs[0]] = stands_for[node.inputs[0]]
+        for name in dict.fromkeys(node.inputs[viewing:]):
+            if name in stands_for:
+                readers[stands_for[name]].append(node)
+    return {name: sorted(nodes, key=lambda node: -costs[node].work) for name, nodes in readers.items()}

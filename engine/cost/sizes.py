@@ -1,0 +1,168 @@
+"""Puts numbers to symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from math import ceil, prod
+from typing import Any
+
+from onnx import TensorProto, helper
+from onnx.shape_inference import InferenceError
+
+from engine.ir.dims import Atom, Dim, Sym, substitute
+from engine.ir.graph import Graph, Node
+from engine.ir.inference import Inference
+from engine.ir.types import FLOAT, INT32, INT64, Type, is_small, map_sizes
+
+ASSUMED_BATCH = 8
+ASSUMED_SIZE = 128
+ASSUMED_TRIPS = 16
+"""For a Loop whose trip count is known only at run time; the length of a sequence too."""
+_MOST_TRIPS = 2**31 - 2
+"""A count above this is an exporter's way to say that the condition decides."""
+_PACKED_BITS: dict[int, int] = {
+    **dict.fromkeys([TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1], 4),
+    **dict.fromkeys([TensorProto.INT2, TensorProto.UINT2], 2),
+}
+
+
+class Dimensions:
+    """The sizes of a graph's open input dimensions: those given, and assumed ones for the rest."""
+
+    def __init__(self, graph: Graph, given: Mapping[str, int]) -> None:
+        self.named: dict[str, int] = {}
+        self.assumed: list[str] = []
+        self.bound: dict[Sym, Dim] = {}
+        for name in graph.inputs:
+            for axis, dim in enumerate(graph.types[name].shape or ()):
+                if isinstance(dim, Sym) and dim not in self.bound:
+                    label = dim.name or f"{name}:{axis}"
+                    if label not in given and label not in self.named:
+                        self.assumed.append(label)
+                    size = given.get(label, ASSUMED_SIZE if axis else ASSUMED_BATCH)
+                    self.bound[dim] = self.named.setdefault(label, size)
+        self.unknown = [name for name in given if name not in self.named]
+
+
+class _Unbound(Exception):
+    pass
+
+
+class Sizer:
+    """Gives every tensor a shape of plain numbers. What depends on data is guessed, and listed in `guessed`."""
+
+    def __init__(self, inference: Inference, bound: Mapping[Sym, Dim], guessed: dict[str, None] | None = None) -> None:
+        self.guessed = {} if guessed is None else guessed
+        self._inference = inference
+        self._bound = dict(bound)
+        self._settled: dict[Type, Type] = {}
+
+    def nested(self) -> Sizer:
+        """For a branch or body, whose sizes hold only within it."""
+        return Sizer(self._inference, self._bound, self.guessed)
+
+    def types_in(self, graph: Graph, given: Mapping[str, Type]) -> dict[str, Type]:
+        """`given` are the types of some of the inputs, as numbers."""
+        for name, known in given.items():
+            self._bind(graph.types[name], known)
+        types = {"": graph.types[""], **given}
+        for name in (*graph.inputs, *graph.initializers):
+            if name not in types:
+                types[name] = self._guess(name, graph.types[name], types[""])
+        declared, settled = graph.types, self._settled
+        for node in graph.nodes:
+            for name in node.outputs:
+                if name:
+                    types[name] = settled.get(declared[name]) or self._output(node, name, declared[name], types)
+        return types
+
+    def _output(self, node: Node, name: str, declared: Type, types: Mapping[str, Type]) -> Type:
+        known = self._with_numbers(declared)
+        # Shape arithmetic that could not be followed with symbols often can be with numbers.
+        may_be_a_shape = known.dtype in (INT64, INT32) and is_small(known.shape) and known.constant is None
+        if _is_sized(known) and not may_be_a_shape:
+            self._settled[declared] = known
+            return known
+        inputs = tuple([types[x] for x in node.inputs])
+        if inferred := self._infer(node, inputs):
+            result = inferred[node.outputs.index(name)]
+            if _is_sized(result):
+                self._bind(declared, result)
+                return result
+        if node.op == "Loop" and known.shape and known.shape[0] is None and not known.container:
+            body = (node.graphs or {})["body"]
+            if node.outputs.index(name) >= len(body.declared_inputs) - 2:
+                self._bind(declared, known._replace(shape=(self.trips(node, inputs), *known.shape[1:])))
+        return self._guess(name, declared, max(inputs, key=elements, default=types[""]))
+
+    def trips(self, node: Node, inputs: Sequence[Type]) -> int:
+        """How often the node runs its body."""
+        if node.op == "Scan":
+            scanned: Any = inputs[len(node.own_inputs) - node.attributes["num_scan_inputs"]].shape
+            return int(scanned[(node.attributes.get("scan_input_axes") or (0,))[0]]) if scanned else 1
+        if node.op == "Loop" and (count := inputs[0].constant) and count[0] <= _MOST_TRIPS:
+            return max(0, int(count[0]))
+        self.guessed[node.label] = None
+        return ASSUMED_TRIPS
+
+    def _infer(self, node: Node, inputs: tuple[Type, ...]) -> Sequence[Type]:
+        try:
+            return () if node.graphs else self._inference((node.op, node.attributes, inputs, len(node.outputs)))
+        except (ValueError, LookupError, ArithmeticError, InferenceError):
+            return ()  # Assumed or guessed sizes need not fit the model.
+
+    def _guess(self, name: str, declared: Type, like: Type) -> Type:
+        """The open sizes are chosen so that the tensor is as large as `like`."""
+        known = self._with_numbers(declared)
+        if _is_sized(known):
+            return known
+        self.guessed[name] = None
+        shape = (like.shape or ()) if known.shape is None else known.shape
+        if None in shape:
+            first = ceil(elements(like) / max(1, prod(dim for dim in shape if isinstance(dim, int))))
+            shape = tuple(
+                (first if at == shape.index(None) else 1) if dim is None else dim for at, dim in enumerate(shape)
+            )
+        known = Type(known.dtype, shape, None, known.container)
+        self._bind(declared, known)
+        return known
+
+    def _bind(self, declared: Type, known: Type) -> None:
+        for ours, theirs in ((declared.shape, known.shape), (declared.value, known.value)):
+            if ours and theirs and len(ours) == len(theirs):
+                self._bound.update((a, b) for a, b in zip(ours, theirs) if isinstance(a, Sym) and isinstance(b, int))
+
+    def _with_numbers(self, declared: Type) -> Type:
+        """With None for each size that has no number yet."""
+
+        def unbound(_: Atom) -> Dim:
+            raise _Unbound
+
+        def number(size: Sym) -> Dim | None:
+            try:
+                return substitute(size, self._bound, unbound)
+            except (_Unbound, ValueError, ArithmeticError):
+                return None
+
+        return map_sizes(declared, number)
+
+
+def _is_sized(known: Type) -> bool:
+    return known.shape is not None and all(isinstance(dim, int) for dim in known.shape)
+
+
+def elements(known: Type) -> int:
+    """For a type with numbers. An omitted input has none."""
+    shape: Any = known.shape
+    return 0 if shape is None else max(0, prod(shape))
+
+
+def size_in_bytes(known: Type) -> int:
+    count = elements(known) * (ASSUMED_TRIPS if known.container.endswith("sequence") else 1)
+    return (count * _bits(known.dtype) + 7) // 8 if count else 0
+
+
+@cache
+def _bits(dtype: int) -> int:
+    return _PACKED_BITS.get(dtype) or helper.tensor_dtype_to_np_dtype(dtype or FLOAT).itemsize * 8

@@ -1,0 +1,82 @@
+"""The cost of one step: the forward graph, then the backward graph."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from engine.cost.flat import Flat
+from engine.cost.operators import Cost, total
+from engine.cost.profile import peak, profile
+from engine.cost.sizes import Dimensions, Sizer, size_in_bytes
+from engine.ir.backward import Backward
+from engine.ir.graph import Node
+from engine.ir.model import Model
+from engine.ir.types import gradient_type
+
+
+class StepCost:
+    """`called` are the backward graphs of the functions, which may hold recomputation too."""
+
+    def __init__(self, model: Model, pair: Backward, dims: Mapping[str, int], called: Sequence[Backward] = ()) -> None:
+        self.pair, self.called = pair, called
+        self.flat_forward, self.flat_backward = Flat(pair.forward), Flat(pair.graph)
+        self.dimensions = Dimensions(pair.forward, dims)
+        sizer = Sizer(model.inference, self.dimensions.bound)
+        self.forward = profile(self.flat_forward.graph, sizer)
+        taken = {
+            name: gradient_type(self.forward.types[fwd_id]) if is_gradient else self.forward.types[fwd_id]
+            for name, (fwd_id, is_gradient) in zip(pair.graph.inputs, pair.inputs)
+        }
+        self.backward = profile(self.flat_backward.graph, sizer, taken)
+        self.guessed = list(sizer.guessed)
+        self.given = {*pair.forward.inputs, *pair.forward.passed}
+        """Inputs and weights, which the caller holds whatever is saved."""
+        self.results = [name for name, of in zip(pair.graph.outputs, pair.outputs) if of in self.given]
+        """Their gradients, which no way of stitching can shrink."""
+        self.saved = [name for name in dict.fromkeys(pair.saved) if name not in self.given]
+
+    def bytes_of(self, forward_tensors: Iterable[str]) -> int:
+        return sum(size_in_bytes(self.forward.types[name]) for name in forward_tensors)
+
+    @cached_property
+    def saved_bytes(self) -> int:
+        return self.bytes_of(self.saved)
+
+    @cached_property
+    def recomputation(self) -> Cost:
+        """A recomputed node is told by its outputs, which keep their names from the forward graph."""
+        pairs = [(self.flat_forward.graph, self.flat_backward.graph), *((c.forward, c.graph) for c in self.called)]
+        copies: set[Node] = set()
+        for forward, backward in [*pairs, (self.pair.forward, self.pair.graph)]:
+            made = {(name, node.op) for node in forward.nodes for name in node.outputs if name}
+            copies.update(node for node in backward.nodes for name in node.outputs if (name, node.op) in made)
+        origins, costs = self.flat_backward.copied_from, self.backward.costs
+        return total([costs[node] for node in costs if node in copies or not copies.isdisjoint(origins.get(node, ()))])
+
+    @cached_property
+    def backward_proper(self) -> Cost:
+        whole = self.backward.cost
+        return Cost(whole.flops - self.recomputation.flops, whole.moved - self.recomputation.moved)
+
+    @property
+    def extra_flops(self) -> float:
+        return self.recomputation.share_of(total([self.forward.cost, self.backward_proper]))
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return self._peak(self.backward.footprints | dict.fromkeys(self.results, 0))
+
+    @property
+    def total_bytes(self) -> int:
+        """The peak, with inputs, weights and their gradients."""
+        return self._peak(self.backward.footprints) + self.bytes_of({*self.given, *self.pair.forward.initializers})
+
+    @cached_property
+    def _forward_peak(self) -> int:
+        graph = self.flat_forward.graph
+        return peak(graph.nodes, self.forward.footprints, set(graph.outputs), self.forward.scratch)
+
+    def _peak(self, footprints: Mapping[str, int]) -> int:
+        """Saved tensors and provided gradients are inputs of the backward graph, so they live throughout it."""
+        graph = self.flat_backward.graph
+        working = peak(graph.nodes, footprints, set(graph.outputs), self.backward.scratch)
+        return max(self._forward_peak, self.saved_bytes + self.bytes_of(self.pair.provided) + working)

@@ -1,0 +1,1 @@
+"""How the Budgeted stitcher finds its plan."""

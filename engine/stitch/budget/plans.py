@@ -1,0 +1,107 @@
+"""The plans to choose from. They do not depend on the budget, so a tighter one never gets more."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from engine.cost.operators import Cost
+from engine.stitch.budget.problem import Plan, Problem
+
+SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+
+T = TypeVar("T")
+
+
+def steps_between(problem: Problem, corners: Sequence[Plan]) -> list[Plan]:
+    """The `corners`, and the plans that lead from each to the next by giving up one tensor at a time.
+
+    Equal layers all change sides at one price, so minimum cuts alone would leave wide gaps.
+    """
+    plans, order = [corners[0]], list[int]()
+    again, needed = set[int](), set(problem.asked)
+    saved_bytes, (flops, moved) = corners[0].saved_bytes, Cost()
+    for corner in corners[1:]:
+        goal = set(corner.nodes) - again
+        for first in _in_order_of_gain(problem, goal, needed):
+            stack = [first]
+            while stack:
+                if (node := stack.pop()) in again:
+                    continue
+                again.add(node)
+                order.append(node)
+                flops, moved = flops + problem.costs[node].flops, moved + problem.costs[node].moved
+                saved_bytes -= sum([problem.size[tensor] for tensor in problem.outputs[node] if tensor in needed])
+                for tensor in problem.inputs[node]:
+                    if tensor not in needed and problem.producer[tensor] not in again:
+                        needed.add(tensor)
+                        saved_bytes += problem.size[tensor]
+                        if problem.producer[tensor] in goal:
+                            stack.append(problem.producer[tensor])
+            if saved_bytes < plans[-1].saved_bytes:
+                plans.append(Plan(saved_bytes, Cost(flops, moved), order, len(order)))
+    return plans
+
+
+def _in_order_of_gain(problem: Problem, goal: set[int], needed: set[int]) -> list[int]:
+    """The nodes of `goal` that make a saved tensor: connected ones together, the most bytes for the work first."""
+    groups = DisjointSet(sorted(goal))
+    for node in goal:
+        for tensor in problem.inputs[node]:
+            if problem.producer[tensor] in goal:
+                groups.merge(node, problem.producer[tensor])
+
+    def work_for_a_byte(group: list[int]) -> float:
+        freed = {tensor for node in group for tensor in problem.outputs[node] if tensor in needed}
+        added = {
+            t for node in group for t in problem.inputs[node] if t not in needed and problem.producer[t] not in goal
+        }
+        gain = sum([problem.size[tensor] for tensor in freed]) - sum([problem.size[tensor] for tensor in added])
+        return sum([problem.costs[node].work for node in group]) / max(1, gain)
+
+    ordered = sorted(_spread([sorted(group) for group in groups.subsets()]), key=work_for_a_byte)
+    savers = ([node for node in group if not needed.isdisjoint(problem.outputs[node])] for group in ordered)
+    return [node for group in savers for node in _spread(group)]
+
+
+def _spread(items: Sequence[T]) -> list[T]:
+    """In bit-reversed order, so that what is left at any point is evenly spaced."""
+    return [items[at] for at in sorted(range(len(items)), key=lambda at: f"{at + 1:032b}"[::-1], reverse=True)]
+
+
+def segmented(problem: Problem, bases: Sequence[Plan]) -> Iterator[Plan]:
+    """Each of `bases` with checkpoints added, so that recomputation runs a segment at a time.
+
+    The fewest saved bytes are not the lowest peak: with nothing saved, everything is live again at once.
+    """
+    spans = _spans(problem)
+    crossing = [0] * (len(problem.inputs) + 1)
+    for tensor, (start, end) in spans.items():
+        crossing[start] += problem.size[tensor]
+        crossing[end] -= problem.size[tensor]
+    crossing = list(accumulate(crossing))
+    asked = set(problem.asked)
+    progress = list(accumulate(sum([problem.size[t] for t in made if t in asked]) for made in problem.outputs))
+    kept = [problem.saved_under(plan.nodes) for plan in bases]
+    for count in SEGMENT_COUNTS:
+        is_border = [False] * len(progress)
+        for border in _borders(progress, crossing, count):
+            is_border[border] = True
+        passed = [0, *accumulate(is_border)]
+        checkpoints = {tensor for tensor, (start, end) in spans.items() if passed[start] < passed[end]}
+        yield from filter(None, (problem.starting_from(checkpoints | saved) for saved in kept))
+
+
+def _spans(problem: Problem) -> dict[int, tuple[int, int]]:
+    """For each tensor that a node reads: its producer and its last reader."""
+    return {tensor: (problem.producer[tensor], node) for node, read in enumerate(problem.inputs) for tensor in read}
+
+
+def _borders(progress: Sequence[int], crossing: Sequence[int], count: int) -> Iterator[int]:
+    """The nodes that end `count` segments of about equal bytes, each where the least is handed on."""
+    edges = [bisect_left(progress, progress[-1] * (2 * part + 1) // (2 * count)) for part in range(count)]
+    for start, end in pairwise(edges):
+        if start < end:
+            yield min(range(start, end), key=lambda node: (crossing[node], abs(2 * node - start - end)))

@@ -1,0 +1,92 @@
+"""The Budgeted stitcher: the best mix of saving and recomputing within a budget."""
+
+from collections.abc import Sequence
+
+from engine.cost.caveats import caveats
+from engine.cost.step import StepCost
+from engine.errors import Refused, quoted
+from engine.ir.amend import add_outputs
+from engine.ir.backward import Backward, Connection
+from engine.ir.graph import Node
+from engine.ir.model import Model
+from engine.stitch.budget.barriers import add_barriers
+from engine.stitch.budget.planner import Planner
+from engine.stitch.budget.problem import Plan
+from engine.stitch.stitcher import Role, SafeAddFwdOutputs, Stitcher
+from schemas.autodiff import AutodiffOptions, CompileOptions
+from schemas.budget import Budget
+
+DEFAULT_BUDGET = {"extraFlops": 0.1}
+
+
+class Budgeted(Stitcher):
+    def __init__(self, model: Model, options: CompileOptions) -> None:
+        super().__init__(model, options)
+        budget = options.budget or Budget.model_validate(DEFAULT_BUDGET)
+        [(self.measure, self.limit)] = budget.model_dump(exclude_none=True).items()
+
+    def stitch_function(self, backward: Backward) -> None:
+        """For now it saves everything. The plan is made for each call, with the calls expanded."""
+        SafeAddFwdOutputs(self.model, self.options).stitch(backward)
+
+    def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
+        step = StepCost(self.model, backward, self.options.dims)
+        if self.measure != "extraFlops" and (missing := step.dimensions.assumed):
+            detail = f"A budget in bytes needs the size of each input dimension. Give {quoted(missing)} in dims."
+            raise Refused("missing_dims", detail, dims=[name[:120] for name in missing[:100]])
+        self.model.warnings += caveats(step, self.options)
+        if backward.forward.kind in ("branch", "body"):
+            # Its call site cannot take more outputs, which leaves nothing to choose.
+            SafeAddFwdOutputs(self.model, self.options).stitch(backward)
+        else:
+            planner = Planner(self.model, step, list(backward.forward.outputs))
+            self._carry_out(self._choose(planner), planner, backward)
+        result = StepCost(self.model, backward, self.options.dims)
+        figure = {"extraFlops": "extra_flops", "savedBytes": "saved_bytes", "peakBytes": "peak_bytes"}[self.measure]
+        if (reached := getattr(result, figure)) > self.limit:
+            raise self._unmet(reached)
+
+    def _choose(self, planner: Planner) -> Plan:
+        """The best plan within the budget. Plans come cheapest first."""
+        if self.measure == "extraFlops":
+            affordable = [plan for plan in planner.plans if planner.extra_flops(plan) <= self.limit]
+            return min(affordable, key=lambda plan: plan.saved_bytes)
+        if self.measure == "savedBytes":
+            if plan := next((plan for plan in planner.plans if plan.saved_bytes <= self.limit), None):
+                return plan
+            raise self._unmet(min(plan.saved_bytes for plan in planner.plans))
+        for plan in planner.peak_plans:
+            if plan.saved_bytes + planner.least_beside_saved <= self.limit and planner.peak_bytes(plan) <= self.limit:
+                return plan
+        raise self._unmet(planner.lowest_peak())
+
+    def _carry_out(self, plan: Plan, planner: Planner, backward: Backward) -> None:
+        forward, graph = planner.forward, backward.graph
+        saved, nodes = planner.saved(plan), planner.schedule(plan)
+        for name in saved:
+            planner.step.flat_forward.expose(self.model, name)
+        add_outputs(self.model, backward.forward, saved)
+
+        made = {"", *[name for node in nodes for name in node.outputs]}
+        read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *planner.backward.outputs])
+        outside = [name for name in read if name in forward.types and name not in made]
+        constants = {name: node for name in outside if (node := planner.constant(name))}
+        seeds = {name: c for name, c in zip(planner.backward.inputs, backward.inputs) if c.is_gradient}
+        taken = seeds | {name: Connection(name, False) for name in outside if name not in constants}
+        graph.inputs, backward.inputs = list(taken), list(taken.values())
+        graph.outputs = planner.backward.outputs
+        graph.nodes = [*constants.values(), *_copies(nodes)]
+        known = planner.backward.types | forward.types
+        graph.types = {name: known[name] for name in (*taken, *constants, "", *[n for x in nodes for n in x.outputs])}
+        # PopART takes no computed shapes, and schedules for memory itself.
+        if not (isinstance(self.options, AutodiffOptions) and self.options.target == "ipu"):
+            add_barriers(self.model, graph, planner.footprints, planner.peak_bytes(plan))
+
+    def _unmet(self, least: float) -> Refused:
+        detail = f"The budget of {self.measure} {self.limit} cannot be met. The least that was found is {least}."
+        return Refused("budget_unmet", detail, least={self.measure: least})
+
+
+def _copies(nodes: Sequence[Node]) -> list[Node]:
+    """A node that was read is written back as it is, under its name, which another may have."""
+    return [node.renamed({}) if node.proto else node for node in nodes]
