@@ -101,9 +101,7 @@ def check_minilm(executable: Path) -> Row:
         "token_type_ids": Input(("batch", "length"), lambda shape: torch.randint(0, 2, shape)),
     }
     twin = Twin(Architecture(module, inputs, {"length": 8}), onnx.load(path))
-    samples = [
-        twin.sample(batch=batch, length=length) for batch, length in ((1, 1), (1, 9), (3, 40), (32, 128))
-    ]
+    samples = [twin.sample(batch=batch, length=length) for batch, length in ((1, 1), (1, 9), (3, 40), (32, 128))]
 
     with server.serve(executable) as client:
 

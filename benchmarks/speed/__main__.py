@@ -36,9 +36,7 @@ def arguments() -> argparse.Namespace:
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0])
-    add(
-        "--repeats", type=int, default=5, help="timed steps of each contender; compilations get twice as many"
-    )
+    add("--repeats", type=int, default=5, help="timed steps of each contender; compilations get twice as many")
     add("--no-peers", dest="peers", action="store_false", help="time gradstitch alone")
     add("--ort-python", type=Path, help="an interpreter with onnxruntime-training; default: one is set up")
     add("--gradstitch", type=Path, default=server.EXECUTABLE, help="the installed command")
@@ -74,17 +72,13 @@ def main() -> None:
     args = arguments()
     sections = set(args.sections)
     exports = [
-        Export(name, "bench", args.exporter, shapes == "dynamic")
-        for name in args.models
-        for shapes in args.shapes
+        Export(name, "bench", args.exporter, shapes == "dynamic") for name in args.models for shapes in args.shapes
     ]
     packages = ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "torch", "onnx-ad"))
     machine = f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     print(f"{machine}, {packages}; the {args.exporter} exporter.\n")
     with ExitStack() as stack:
-        client = (
-            stack.enter_context(server.serve(args.gradstitch)) if sections & {"http", "latency"} else None
-        )
+        client = stack.enter_context(server.serve(args.gradstitch)) if sections & {"http", "latency"} else None
         if sections & {"compile", "http", "step"}:
             compare(args, exports, client if "http" in sections else None)
         if "latency" in sections:

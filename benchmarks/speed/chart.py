@@ -33,9 +33,7 @@ def draw(compile_rows: list[Row], step_rows: list[Row], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def _panel(
-    axes: Axes, rows: list[Row], measure: Callable[[Row, str], float | None], title: str, unit: str
-) -> None:
+def _panel(axes: Axes, rows: list[Row], measure: Callable[[Row, str], float | None], title: str, unit: str) -> None:
     """A model's point is the mean of its static and dynamic exports. Where a peer fails there is none."""
     names = list(dict.fromkeys(row.export.name for row in rows))
     for contender, (colour, marker) in STYLES.items():

@@ -29,14 +29,10 @@ def report(client: httpx.Client, executable: Path, large: Export, repeats: int) 
         commands = {
             "`gradstitch --help`": partial(command, executable, "--help"),
             f"`gradstitch autodiff`, {label}": partial(autodiff, tiny_path),
-            f"`gradstitch autodiff`, {large.name} with {megabytes:.0f} MB of weights": partial(
-                autodiff, large.path
-            ),
+            f"`gradstitch autodiff`, {large.name} with {megabytes:.0f} MB of weights": partial(autodiff, large.path),
         }
         races = [(calls, race(calls, 10 * repeats)), (commands, race(commands, repeats))]
     lines = [
-        [job, result.failures.get(job) or figure(result.seconds[job] * 1e3)]
-        for jobs, result in races
-        for job in jobs
+        [job, result.failures.get(job) or figure(result.seconds[job] * 1e3)] for jobs, result in races for job in jobs
     ]
     return "### Latency\n\n" + markdown(["job", "ms"], lines)

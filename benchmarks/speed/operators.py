@@ -41,9 +41,7 @@ def report(workload: Workload, repeats: int) -> str:
             pair(workload.feeds, workload.sample.seeds)
         sessions = {"plain forward": plain, "stitched forward": pair.forward, "backward": pair.backward}
         graphs = {title: _kernels(session) for title, session in sessions.items()}
-    return "\n".join(
-        [f"### Profile of {workload.export}\n", _by_operator(graphs), _by_shape(graphs["backward"])]
-    )
+    return "\n".join([f"### Profile of {workload.export}\n", _by_operator(graphs), _by_shape(graphs["backward"])])
 
 
 def _kernels(session: Session) -> list[Kernel]:
@@ -73,10 +71,7 @@ def _by_operator(graphs: dict[str, list[Kernel]]) -> str:
     lines = [
         [
             name,
-            *(
-                _cost([kernel for kernel in kernels if kernel.operator == name])
-                for kernels in graphs.values()
-            ),
+            *(_cost([kernel for kernel in kernels if kernel.operator == name]) for kernels in graphs.values()),
         ]
         for name, _ in totals.most_common(SHOWN)
     ]
@@ -88,6 +83,4 @@ def _by_shape(kernels: list[Kernel]) -> str:
     for kernel in kernels:
         alike.setdefault(f"{kernel.operator} `{kernel.input_shapes}`", []).append(kernel)
     slowest = sorted(alike, key=lambda name: -sum(kernel.milliseconds for kernel in alike[name]))[:SHOWN]
-    return markdown(
-        ["backward, by input shapes", "ms (nodes)"], [[name, _cost(alike[name])] for name in slowest]
-    )
+    return markdown(["backward, by input shapes", "ms (nodes)"], [[name, _cost(alike[name])] for name in slowest])

@@ -16,9 +16,7 @@ def round_trip(client: httpx.Client, model: bytes, **options: Any) -> Timer:
     """From the model's bytes to a parsed reply, with `onnx` graphs decoded."""
 
     def post() -> list[Any]:
-        body = orjson.dumps(
-            {"fwdGraph": {"format": "onnx", "data": base64.b64encode(model).decode()}, **options}
-        )
+        body = orjson.dumps({"fwdGraph": {"format": "onnx", "data": base64.b64encode(model).decode()}, **options})
         response = client.post("/autodiff", content=body, headers={"Content-Type": "application/json"})
         reply = orjson.loads(response.raise_for_status().content)
         graphs = reply["fwdGraph"], reply["bwdGraph"]

@@ -21,9 +21,7 @@ def report() -> str:
     # A new process for each compilation: peak memory never falls, and a warm heap would flatter the next.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for strategy in STRATEGIES:
-            runs = [
-                [pool.submit(_cost, model, strategy).result() for _ in range(REPEATS)] for model in models
-            ]
+            runs = [[pool.submit(_cost, model, strategy).result() for _ in range(REPEATS)] for model in models]
             small, large = ([min(values) for values in zip(*costs)] for costs in runs)
             cells = [figure(value) for pair in zip(small, large) for value in (*pair, pair[1] / pair[0])]
             lines.append([f"`{strategy}`", *cells])

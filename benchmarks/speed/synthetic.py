@@ -34,6 +34,4 @@ def residual_network(nodes: int) -> bytes:
     inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shapes[name]) for name in shapes]
     output = helper.make_tensor_value_info(f"x{blocks}", onnx.TensorProto.FLOAT, shapes["x0"])
     graph = helper.make_graph(body, "main", inputs, [output])
-    return helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9
-    ).SerializeToString()
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9).SerializeToString()

@@ -37,9 +37,7 @@ class Workload:
             if tensor.name in trained:
                 feeds[tensor.name] = numpy_helper.to_array(tensor)
                 graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        graph.CopyFrom(
-            helper.make_graph(graph.node, graph.name, graph.input, graph.output, constants, None, declared)
-        )
+        graph.CopyFrom(helper.make_graph(graph.node, graph.name, graph.input, graph.output, constants, None, declared))
         return cls(export, model.SerializeToString(), len(graph.node), feeds, sample)
 
     @property

@@ -49,9 +49,7 @@ class Architecture:
     def draw_inputs(self, **dims: int) -> dict[str, Tensor]:
         sizes = {"batch": BATCH, **self.dims, **dims}
         torch.manual_seed(1)
-        return {
-            name: spec.draw([sizes.get(dim, dim) for dim in spec.shape]) for name, spec in self.inputs.items()
-        }
+        return {name: spec.draw([sizes.get(dim, dim) for dim in spec.shape]) for name, spec in self.inputs.items()}
 
 
 class Positional(nn.Module):

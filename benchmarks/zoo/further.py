@@ -27,9 +27,7 @@ def unfolded(architecture: Architecture) -> Architecture:
 
 
 def small_backbone(*stages: str) -> hf.ResNetConfig:
-    return hf.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 1, 1], out_features=list(stages)
-    )
+    return hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16], depths=[1, 1, 1], out_features=list(stages))
 
 
 def whisper() -> Architecture:
@@ -131,9 +129,7 @@ def deberta() -> Architecture:
 def mamba() -> Architecture:
     """Its scan is a Python loop, which exporters unroll, so only the batch is dynamic."""
     config = hf.MambaConfig(hidden_size=16, num_hidden_layers=2, state_size=4, vocab_size=24, use_cache=False)
-    return unfolded(
-        Architecture(hf.MambaModel(config), {"input_ids": replace(tokens(24), shape=("batch", 5))})
-    )
+    return unfolded(Architecture(hf.MambaModel(config), {"input_ids": replace(tokens(24), shape=("batch", 5))}))
 
 
 def clip() -> Architecture:
@@ -187,9 +183,7 @@ def upernet() -> Architecture:
 
 
 def efficientnet() -> Architecture:
-    config = hf.EfficientNetConfig(
-        width_coefficient=0.1, depth_coefficient=0.3, hidden_dim=128, num_labels=10
-    )
+    config = hf.EfficientNetConfig(width_coefficient=0.1, depth_coefficient=0.3, hidden_dim=128, num_labels=10)
     return any_size_images(hf.EfficientNetForImageClassification(config), 96, 32)
 
 

@@ -48,7 +48,7 @@ class GraphAttention(nn.Module):
         self.project, self.score = nn.Linear(WIDTH, WIDTH), nn.Linear(2 * WIDTH, 1)
 
     def forward(self, x: Tensor, edges: Tensor) -> Tensor:
-        source, target = edges % x.shape[0]
+        source, target = edges
         h = self.project(x)
         weight = functional.leaky_relu(self.score(torch.cat([h[source], h[target]], -1))).exp()
         totals = torch.ones_like(h[:, :1]).scatter_add(0, target[:, None], weight)
@@ -83,8 +83,9 @@ def recurrent_tagger() -> Architecture:
 
 
 def graph_attention() -> Architecture:
-    edges = Input((2, "edges"), lambda shape: torch.randint(0, 100, shape))
-    return Architecture(GraphAttention(), {"x": Input(("batch", WIDTH)), "edges": edges}, {"edges": 11})
+    edges = Input((2, "edges"), lambda shape: torch.randint(0, 5, shape))
+    inputs = {"x": Input(("nodes", WIDTH)), "edges": edges}
+    return Architecture(GraphAttention(), inputs, {"nodes": 6, "edges": 11})
 
 
 def style_transfer() -> Architecture:
@@ -92,6 +93,4 @@ def style_transfer() -> Architecture:
     return Architecture(StyleTransfer(), inputs, {"height": 13, "width": 18})
 
 
-BUILDERS = {
-    build.__name__: build for build in (sparse_experts, recurrent_tagger, graph_attention, style_transfer)
-}
+BUILDERS = {build.__name__: build for build in (sparse_experts, recurrent_tagger, graph_attention, style_transfer)}

@@ -40,9 +40,7 @@ class Pair:
         self.info = reply["bwdGraphInfo"]
         self.forward = Session(reply["fwdGraph"], options())
         self.backward = Session(reply["bwdGraph"], options())
-        self.weights = {
-            tensor.name: numpy_helper.to_array(tensor) for tensor in reply["fwdGraph"].graph.initializer
-        }
+        self.weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in reply["fwdGraph"].graph.initializer}
 
     def __call__(self, inputs: Arrays, seeds: Arrays) -> Arrays:
         sources = {"Fwd": self.weights | inputs | self.forward(inputs), "FwdGrad": seeds}

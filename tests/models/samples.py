@@ -42,8 +42,7 @@ class Sample:
         """Each tensor's largest error as a share of its tolerance: at most 1 passes."""
         floor = SHARE_OF_LARGEST * max(np.abs(expected).max() for expected in self.gradients.values())
         return {
-            name: _largest_error(gradients[name], expected)
-            / float(RELATIVE_TOLERANCE * np.abs(expected).max() + floor)
+            name: _largest_error(gradients[name], expected) / float(RELATIVE_TOLERANCE * np.abs(expected).max() + floor)
             for name, expected in self.gradients.items()
         }
 
