@@ -1,8 +1,10 @@
 """Turns what a sweep built into a backward graph with the promised inputs, outputs and names."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from engine.build.builder import Builder
+from engine.build.tensors import RESHAPES
 from engine.build.value import Value
 from engine.ir.backward import GRADIENT_PREFIX, Backward, Connection
 from engine.ir.graph import Graph, Node, unique
@@ -26,7 +28,8 @@ def assemble(
     graph.captures = 0
     _name_outputs(builder, graph, required)
     backward = Backward(forward, graph, connections, list(required))
-    recompute(model, backward, _forms_of_weights(builder, backward.saved))
+    views = _views(builder, backward.saved)
+    recompute(model, backward, [*views, *_forms_of_weights(builder, backward.saved)], chain(*views.values()))
     return backward
 
 
@@ -54,6 +57,13 @@ def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> No
     ] + copies
     for name in names:
         graph.types.pop(name, None)
+
+
+def _views(builder: Builder, saved: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Saved tensors that only reshape another, with what each is made from. As an output, a view costs a copy."""
+    outputs = set(builder.forward.outputs)
+    sources = ((name, builder.producers.get(name)) for name in saved if name not in outputs)
+    return {name: node.inputs for name, node in sources if node and node.op in RESHAPES}
 
 
 def _forms_of_weights(builder: Builder, saved: Sequence[str]) -> list[str]:

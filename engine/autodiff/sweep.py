@@ -17,6 +17,7 @@ from engine.ir.graph import Node, is_random, live_nodes
 from engine.ir.nodes import FAULTS, invalid_node
 from engine.ir.types import gradient_type
 from engine.rules import RULES
+from engine.rules.patterns import COMPOSITES, Matcher
 from engine.rules.registry import Lowering, Placed, Rule
 
 Contributions = Iterable[tuple[str, Value | Placed]]
@@ -45,6 +46,7 @@ class Sweep:
         """Build the gradients of every tensor on `path`, in the current builder."""
         gradients, stopped, builder = Gradients(), set(stops), current()
         types = builder.types
+        matcher, exposed = Matcher(builder.producers, types), stopped | path.sources
         for name, seed in seeds:
             gradients.add(name, seed)
         for step in path.steps:
@@ -53,7 +55,9 @@ class Sweep:
             if not any(g):
                 continue
             try:
-                for name, gradient in self._differentiate(step, g):
+                for name, gradient in (
+                    node.op in COMPOSITES and self._as_composite(node, g[0], matcher, exposed, path.varied)
+                ) or self._differentiate(step, g):
                     if isinstance(gradient, Value) and gradient.type != types[name]:
                         gradient = retyped(gradient, gradient_type(types[name]))
                     gradients.add(name, gradient)
@@ -67,10 +71,23 @@ class Sweep:
                 raise invalid_node(node, [types[name] for name in node.inputs], fault) from fault
         return gradients
 
+    def _as_composite(
+        self, node: Node, g: Value | None, matcher: Matcher, exposed: set[str], varied: set[str]
+    ) -> Contributions | None:
+        """Pass the gradient of a recognised formula straight to its argument. The nodes inside get none from it."""
+        for entry, match in () if self.overridden else matcher.matches(node):
+            y, tensors = named(node.outputs[0]), {key: named(name) for key, name in match.names.items()}
+            x = tensors["x"]
+            whole = x.name in varied and x.type.shape == y.type.shape is not None and exposed.isdisjoint(match.inside)
+            if whole and (gradient := entry.gradient(g, y, **tensors)):
+                return [(x.name, gradient)]
+        return None
+
     def _differentiate(self, step: Step, g: list[Value | None]) -> Contributions:
         node = step.node
         rule = RULES.get(node.op)
         if rule is None or node.op in self.overridden:
+            current().finite = False
             if (contributions := self.call_rule(step, g)) is not None:
                 return contributions
             raise CannotDifferentiate("")
@@ -79,7 +96,10 @@ class Sweep:
                 "it rounds activations, so the true gradient is zero; "
                 "set straightThrough to treat rounding as the identity"
             )
-        types = current().types
+        builder = current()
+        if rule.unbounded:
+            builder.finite = False
+        types = builder.types
         inputs = [Value(name, types[name]) if name else None for name in node.inputs]
         result: Any = _apply(rule, node, g, inputs)
         if isinstance(result, Lowering):

@@ -31,6 +31,8 @@ class Builder:
         self.helpers: dict[str, Node] = parent.helpers if parent else {}
         """Nodes for the forward graph, which gets those that turn out to be needed."""
         self.inputs: list[str] = []
+        self.finite = False
+        """Whether every gradient so far is finite wherever the outputs and their gradients are."""
         self.memo: dict[object, object] = {}
         """What was built once and can be used again, under any key."""
         self._emitted: dict[tuple[str, tuple[str, ...], Attributes, int], Node] = {}

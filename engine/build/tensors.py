@@ -1,14 +1,14 @@
 """The operations that most rules need. Each adds no node where none is called for, and hides opset differences."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
-
-import numpy as np
-from onnx import helper, numpy_helper
 
 from engine.build.builder import current
 from engine.build.value import Operand, Value, in_forward, named, op, retyped, scalar, several, vector
+from engine.ir.attributes import Attributes, make_attributes
 from engine.ir.dims import Dim, product
+from engine.ir.inference import tensor_of
 from engine.ir.types import BOOL, FLOAT, HALVES, INT64, Type, gradient_type
 
 Axes = Sequence[int] | Value | None
@@ -32,8 +32,13 @@ def full(sizes: Sequence[Dim] | Value, number: float, dtype: int) -> Value:
         return scalar(number, dtype)
     if dtype in HALVES:  # ConstantOfShape took bfloat16 only from opset 20.
         return op.Expand(scalar(number, dtype), sizes)
-    fill = numpy_helper.from_array(np.array([number], helper.tensor_dtype_to_np_dtype(dtype)))
-    return op.ConstantOfShape(sizes, value=fill)
+    listed = sizes if isinstance(sizes, Value) else vector(sizes)
+    return named(current().emit("ConstantOfShape", (listed.name,), _filling(number, dtype)).outputs[0])
+
+
+@lru_cache(maxsize=256)
+def _filling(number: float, dtype: int) -> Attributes:
+    return make_attributes(value=tensor_of(Type(dtype, (1,), (number,))))
 
 
 def zeros_like(x: Value) -> Value:
@@ -54,6 +59,11 @@ def widened(x: Value) -> Value:
 def only_where(condition: Value, x: Value) -> Value:
     """`x` where the condition holds, else zero: an infinity or a NaN elsewhere does not get through."""
     return op.Where(condition, x, 0.0)
+
+
+def masked(g: Value, condition: Value) -> Value:
+    """`only_where` for a gradient. While gradients are finite a product does the same, ten times as fast."""
+    return g * indicator(condition, g) if current().finite and g.dtype not in HALVES else only_where(condition, g)
 
 
 def indicator(condition: Value, like: Value) -> Value:
@@ -79,6 +89,11 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
         if all((x.type.shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic):
             return op.Reshape(x, [dim if isinstance(dim, int) else 0 for dim in target])
     return op.Reshape(x, target, allowzero=1)
+
+
+def as_rows(x: Value) -> Value:
+    """A matrix with one row for each vector along the last axis."""
+    return reshape(x, (product(x.shape[:-1]), x.shape[-1]))
 
 
 def reshape_like(x: Value, like: Value) -> Value:
@@ -170,6 +185,10 @@ def sum_to_shape(g: Value, shape: Sequence[Dim]) -> Value:
         return g
     target = (1,) * (len(have) - len(shape)) + tuple(shape)
     stretched = [axis for axis, (dim, size) in enumerate(zip(target, have)) if dim == 1 and size != 1]
+    if stretched and len(shape) == 1 and shape[0] == have[-1] != 1 and g.dtype == FLOAT:
+        # A bias. ONNX Runtime multiplies by a row of ones two to five times as fast as it sums columns.
+        rows = as_rows(g)
+        return full(rows.shape[:1], 1, FLOAT) @ rows
     if stretched:
         g = reduce_sum(g, stretched, keepdims=stretched != list(range(len(have) - len(shape))))
     # Two symbolic sizes that are not proved equal may still broadcast at run time.

@@ -2,34 +2,35 @@
 
 from math import pi, sqrt
 
-from engine.build.tensors import only_where, reduce_sum, widened
+from engine.build.tensors import indicator, masked, reduce_sum, widened
 from engine.build.value import Value, op
 from engine.rules.registry import EVERY, Gradients, rule
 
 
 @rule("Relu")
 def relu(g: Value, y: Value, x: Value) -> Value:
-    return only_where(y > 0, g)
+    return masked(g, y > 0)
 
 
 @rule("LeakyRelu")
 def leaky_relu(g: Value, y: Value, x: Value, *, alpha: float = 0.01) -> Value:
-    return op.Where((y if alpha >= 0 else x) > 0, g, g * alpha)
+    return g * (indicator((y if alpha >= 0 else x) > 0, g) * (1 - alpha) + alpha)
 
 
 @rule("PRelu", wrt=EVERY, broadcasts=True)
 def prelu(g: Value, y: Value, x: Value, slope: Value) -> Gradients:
-    return lambda: op.Where(x > 0, g, g * slope), lambda: op.Where(x > 0, 0.0, g * x)
+    rising = indicator(x > 0, g)
+    return lambda: g * (rising + (1 - rising) * slope), lambda: g * -op.Relu(-x)
 
 
 @rule("ThresholdedRelu")
 def thresholded_relu(g: Value, y: Value, x: Value, *, alpha: float = 1.0) -> Value:
-    return only_where(x > alpha, g)
+    return masked(g, x > alpha)
 
 
 @rule("Shrink")
 def shrink(g: Value, y: Value, x: Value, *, lambd: float = 0.5) -> Value:
-    return only_where(op.Abs(x) > lambd, g)
+    return masked(g, op.Abs(x) > lambd)
 
 
 @rule("Elu")
@@ -56,18 +57,19 @@ def sigmoid(g: Value, y: Value, x: Value) -> Value:
 
 @rule("HardSigmoid")
 def hard_sigmoid(g: Value, y: Value, x: Value, *, alpha: float = 0.2) -> Value:
-    return only_where((y > 0) & (y < 1), g * alpha)
+    return masked(g * alpha, (y > 0) & (y < 1))
 
 
 @rule("HardSwish")
 def hard_swish(g: Value, y: Value, x: Value) -> Value:
-    return only_where(x > -3, op.Where(x < 3, g * (x / 3 + 0.5), g))
+    gate = op.HardSigmoid(x, alpha=1 / 6, beta=0.5)
+    return g * (gate + indicator(op.Abs(x) < 3, x) * (gate - 0.5))
 
 
 @rule("Swish")
 def swish(g: Value, y: Value, x: Value, *, alpha: float = 1.0) -> Value:
     gate = op.Sigmoid(x * alpha)
-    return g * (gate + x * alpha * gate * (1 - gate))
+    return g * (gate * (1 + x * alpha * (1 - gate)))
 
 
 @rule("Softplus")

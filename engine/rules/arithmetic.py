@@ -3,7 +3,8 @@
 from functools import partial, reduce
 from operator import add
 
-from engine.build.tensors import indicator, only_where
+from engine.build.builder import current
+from engine.build.tensors import indicator, masked, only_where
 from engine.build.value import Value, op
 from engine.ir.types import gradient_type
 from engine.rules.registry import EVERY, Gradients, no_gradient, rule
@@ -49,6 +50,8 @@ def mul(g: Value, y: Value, a: Value, b: Value) -> Gradients:
 
 @rule("Div", wrt=EVERY, broadcasts=True)
 def div(g: Value, y: Value, a: Value, b: Value) -> Gradients:
+    if b.constant is None:
+        current().finite = False
     # Not -g * a / (b * b): the square can leave the range of the type where the gradient does not.
     return lambda: g / b, lambda: -(g / b * y)
 
@@ -58,7 +61,7 @@ def mod(g: Value, y: Value, a: Value, b: Value) -> Gradients:
     return g, lambda: -g * op.Round((a - y) / b)
 
 
-@rule("Pow", wrt=EVERY, broadcasts=True)
+@rule("Pow", wrt=EVERY, broadcasts=True, unbounded=True)
 def power(g: Value, y: Value, base: Value, exponent: Value) -> Gradients:
     def wrt_base() -> Value | None:
         if exponent.constant is not None and len(exponent.constant) == 1:
@@ -87,7 +90,7 @@ def extremum(g: Value, y: Value, *operands: Value) -> Gradients:
     return [partial(only_where, is_chosen, share) for is_chosen in chosen]
 
 
-@rule("Where", wrt=(1, 2), broadcasts=True)
+@rule("Where", wrt=(1, 2), broadcasts=True, unbounded=True)
 def where(g: Value, y: Value, condition: Value, a: Value, b: Value) -> Gradients:
     return None, lambda: only_where(condition, g), lambda: op.Where(condition, 0.0, g)
 
@@ -97,9 +100,9 @@ def clip(g: Value, y: Value, x: Value, low: Value | None = None, high: Value | N
     """The bounds themselves count as inside. If they cross, `high` wins."""
     if low is None or high is None:
         inside = op.Equal(x, y)
-        return lambda: only_where(inside, g), *[lambda: op.Where(inside, 0.0, g)] * 2
+        return lambda: masked(g, inside), *[lambda: op.Where(inside, 0.0, g)] * 2
     return (
-        lambda: only_where(op.Equal(x, y) if low.constant and high.constant else (x >= low) & (x <= high), g),
+        lambda: masked(g, op.Equal(x, y) if low.constant and high.constant else (x >= low) & (x <= high)),
         lambda: only_where((x < low) & (low <= high), g),
         lambda: only_where((x > high) | (low > high), g),
     )

@@ -16,12 +16,12 @@ def absolute(g: Value, y: Value, x: Value) -> Value:
     return g * op.Sign(x)
 
 
-@rule("Reciprocal")
+@rule("Reciprocal", unbounded=True)
 def reciprocal(g: Value, y: Value, x: Value) -> Value:
     return -(g * y * y)
 
 
-@rule("Sqrt")
+@rule("Sqrt", unbounded=True)
 def square_root(g: Value, y: Value, x: Value) -> Value:
     return g / (y + y)
 
@@ -36,12 +36,12 @@ def expm1(g: Value, y: Value, x: Value) -> Value:
     return g * op.Exp(x)
 
 
-@rule("Log")
+@rule("Log", unbounded=True)
 def log(g: Value, y: Value, x: Value) -> Value:
     return g / x
 
 
-@rule("Log1p")
+@rule("Log1p", unbounded=True)
 def log1p(g: Value, y: Value, x: Value) -> Value:
     return g / (x + 1)
 
@@ -61,17 +61,17 @@ def cos(g: Value, y: Value, x: Value) -> Value:
     return -g * op.Sin(x)
 
 
-@rule("Tan")
+@rule("Tan", unbounded=True)
 def tan(g: Value, y: Value, x: Value) -> Value:
     return g * (1 + y * y)
 
 
-@rule("Asin")
+@rule("Asin", unbounded=True)
 def asin(g: Value, y: Value, x: Value) -> Value:
     return g / op.Sqrt((1 - x) * (1 + x))
 
 
-@rule("Acos")
+@rule("Acos", unbounded=True)
 def acos(g: Value, y: Value, x: Value) -> Value:
     return -asin(g, y, x)
 
@@ -101,11 +101,11 @@ def asinh(g: Value, y: Value, x: Value) -> Value:
     return g / op.Cosh(y)
 
 
-@rule("Acosh")
+@rule("Acosh", unbounded=True)
 def acosh(g: Value, y: Value, x: Value) -> Value:
     return g / op.Sinh(y)
 
 
-@rule("Atanh")
+@rule("Atanh", unbounded=True)
 def atanh(g: Value, y: Value, x: Value) -> Value:
     return g / ((1 - x) * (1 + x))

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from engine.build.tensors import reduce_mean, sum_to, widened
-from engine.build.value import Value, op
+from engine.build.tensors import full, reduce_mean, sum_to, widened
+from engine.build.value import Value, op, several
+from engine.ir.types import FLOAT
 from engine.rules.registry import EVERY, Gradients, Lowering, rule
 
 
@@ -62,7 +63,12 @@ def rms_normalization(
 def _scaled_and_shifted(
     g: Value, x: Value, scale: Value, bias: Value | None, axes: range, epsilon: float, *, centered: bool
 ) -> Gradients:
-    unit, factor = standardized(widened(x), axes, epsilon, centered=centered)
+    wide = widened(x)
+    if centered and wide.dtype == FLOAT and x.type.shape is not None:
+        ones = full(x.shape[axes.start :], 1, FLOAT)
+        unit, _, factor = several("LayerNormalization", 3, wide, ones, axis=axes.start, epsilon=epsilon)
+    else:
+        unit, factor = standardized(wide, axes, epsilon, centered=centered)
     g = g.cast(unit.dtype)
     return (
         lambda: standardized_gradient(g * scale.cast(g.dtype), unit, factor, axes, centered=centered).cast(x.dtype),

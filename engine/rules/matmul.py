@@ -1,8 +1,7 @@
 """Matrix products."""
 
-from engine.build.tensors import full, matrix_transpose, reshape, shape_of, sum_to, sum_to_shape
+from engine.build.tensors import as_rows, full, matrix_transpose, reshape, shape_of, sum_to, sum_to_shape
 from engine.build.value import Value, named, op
-from engine.ir.dims import product
 from engine.ir.types import INT64
 from engine.rules.registry import EVERY, Gradients, rule
 
@@ -37,11 +36,6 @@ def _untransposed(matrix: Value, flipped: int) -> tuple[Value, int]:
     if (source := matrix.producer) and source.op == "Transpose" and source.attributes.get("perm", (1, 0)) == (1, 0):
         return named(source.inputs[0]), 1 - flipped
     return matrix, flipped
-
-
-def as_rows(x: Value) -> Value:
-    """A matrix with one row for each vector along the last axis."""
-    return reshape(x, (product(x.shape[:-1]), x.shape[-1]))
 
 
 @rule("MatMul", wrt=EVERY)

@@ -46,6 +46,8 @@ class Rule:
     """Inputs that are measured, not trained: they get a gradient only if asked for by name."""
     rounds: bool = False
     """It quantizes activations: its integer outputs carry gradients, but only under `straightThrough`."""
+    unbounded: bool = False
+    """From here on the sweep may meet gradients that are not finite: the operator has a pole, or can hide one."""
     lowered: bool = False
 
 

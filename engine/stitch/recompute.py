@@ -32,7 +32,7 @@ class _Recomputation:
         self.reserved = {fwd_id: name for name, fwd_id in self.pending.items()}
         self.present = {c.fwd_id: name for name, c in staying if not c.is_gradient} | {"": ""}
         """The forward tensors that the backward graph has so far, with their names in it."""
-        self.obtainable = {*forward.inputs, *forward.passed, *saved}
+        self.obtainable = {*forward.inputs, *forward.passed, *(name for name in saved if name not in names)}
         self.nodes: list[Node] = []
 
     def run(self) -> list[str]:
@@ -62,8 +62,8 @@ class _Recomputation:
     def _obtain(self, fwd_id: str) -> list[str]:
         """Make the tensor present, or return what has to be present first."""
         forward, producer = self.backward.forward, self.producers.get(fwd_id)
-        if fwd_id not in self.obtainable:
-            node = constant_node(fwd_id, forward.types[fwd_id], forward, producer)
+        node = constant_node(fwd_id, forward.types[fwd_id], forward, producer)
+        if node or fwd_id not in self.obtainable:
             if node or (producer and not is_random(node := producer, forward.types)):
                 if missing := [name for name in node.inputs if name not in self.present]:
                     return missing
