@@ -1,0 +1,58 @@
+"""Fourier transforms. The last axis holds a real part and, if its size is 2, an imaginary one."""
+
+from engine.build.builder import current
+from engine.build.tensors import arange, pad, reshape, shape_of
+from engine.build.value import Value, op, scalar
+from engine.ir.types import INT64
+from engine.rules.indexing.adjoints import numbered
+from engine.rules.registry import Lowering, no_gradient, rule
+
+no_gradient("BlackmanWindow HammingWindow HannWindow MelWeightMatrix", "it depends only on sizes and settings")
+
+AXIS_IS_AN_INPUT = 20
+"""From this opset on."""
+
+
+def _dft(x: Value, length: Value | None, axis: Value, **attributes: int) -> Value:
+    if current().model.opset >= AXIS_IS_AN_INPUT:
+        return op.DFT(x, length, axis, **attributes)
+    assert axis.constant
+    return op.DFT(x, length, axis=axis.constant[0], **attributes)
+
+
+@rule("DFT")
+def transform(
+    g: Value,
+    y: Value,
+    x: Value,
+    length: Value | None = None,
+    given_axis: Value | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    """The transform the other way, cut or padded to the input's shape."""
+    along = given_axis or scalar(-2 if current().model.opset >= AXIS_IS_AN_INPUT else axis, INT64)
+    n = reshape(length.cast(INT64) if length else op.Gather(shape_of(y if inverse else x), along), ())
+    if not inverse:
+        back = _dft(g, n, along, inverse=1) * n.cast(g.dtype)
+    else:
+        back = _dft(g, None, along, onesided=onesided) / n.cast(g.dtype)
+        if onesided:  # Each frequency but the first and the middle one also stood for its mirror image.
+            frequency = arange(n / 2 + 1)
+            copies = ((frequency > 0) & (frequency * 2 < n)).cast(g.dtype) + 1
+            back *= op.Reshape(copies, op.Where(op.Equal(arange(x.rank), along % x.rank), -1, 1))
+    return pad(back, {i: (0, size - have) for i, (size, have) in enumerate(zip(x.shape, back.shape))})
+
+
+@rule("STFT", wrt=(0, 2))
+def short_time_transform(g: Value, y: Value, *_: Value | None, onesided: int = 1) -> Lowering:
+    def compute(signal: Value, step: Value, window: Value | None = None, length: Value | None = None) -> Value:
+        size = window.shape[0] if window else reshape(length, ()).cast(INT64) if length else signal.shape[1]
+        frames = op.Gather(signal, numbered((y.shape[1], 1)) * step.cast(INT64) + arange(size), axis=1)
+        if window:
+            frames *= reshape(window, (*window.shape, 1))
+        return _dft(frames, None, scalar(2, INT64), onesided=onesided)
+
+    return Lowering(compute)
