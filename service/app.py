@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from prometheus_client import Gauge
 
 from service import routes
+from service.backends import configured_backends
 from service.discovery import module_names
 from service.pool.pool import Pool
 from service.settings import Settings
@@ -14,6 +15,8 @@ from service.web.base import base_app
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings.from_environment()
+    # A wrong setting should stop the start, not each request.
+    configured_backends(settings)
     pool = Pool(settings)
     app = base_app(
         "gradstitch",

@@ -80,12 +80,7 @@ class ModelFile:
     def _locate(self, location: str) -> Path:
         """A model hub's cache links both the model and its data into one other folder, which is allowed."""
         relative, path = PurePosixPath(location.replace("\\", "/")), self.path.parent / location
-        if (
-            relative.name
-            and not relative.is_absolute()
-            and ".." not in relative.parts
-            and "\0" not in location
-        ):
+        if relative.name and not relative.is_absolute() and ".." not in relative.parts and "\0" not in location:
             folders = self.path.parent.resolve(), self.path.resolve().parent
             if any(path.resolve().is_relative_to(folder) for folder in folders):
                 return path

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 SMALL_BYTES = 1024
 """The compiler never looks into an initializer larger than this."""
@@ -56,8 +56,7 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 def _in_graph(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
+    yield from _in_sparse(graph.sparse_initializer)
     yield from _in_nodes(graph.node)
 
 
@@ -67,13 +66,18 @@ def _in_nodes(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
 
 def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
     for attribute in attributes:
-        match attribute.type:
-            case AttributeProto.TENSOR if attribute.HasField("t"):
-                yield attribute.t
-            case AttributeProto.TENSORS:
-                yield from attribute.tensors
-            case AttributeProto.GRAPH:
-                yield from _in_graph(attribute.g)
-            case AttributeProto.GRAPHS:
-                for graph in attribute.graphs:
-                    yield from _in_graph(graph)
+        # By what it holds, since its `type` may say otherwise.
+        for field, value in attribute.ListFields():
+            if field.message_type is None:
+                continue
+            for item in value if field.is_repeated else [value]:
+                if isinstance(item, TensorProto):
+                    yield item
+                elif isinstance(item, SparseTensorProto):
+                    yield from _in_sparse([item])
+                elif isinstance(item, GraphProto):
+                    yield from _in_graph(item)
+
+
+def _in_sparse(tensors: Iterable[SparseTensorProto]) -> Iterator[TensorProto]:
+    return (part for sparse in tensors for part in (sparse.values, sparse.indices))

@@ -52,9 +52,7 @@ def field(number: int, content: Sequence[Bytes]) -> list[Bytes]:
     return [bytes(head), *content]
 
 
-def rewrite(
-    message: memoryview, path: Sequence[int], change: Callable[[memoryview], list[Bytes]]
-) -> list[Bytes]:
+def rewrite(message: memoryview, path: Sequence[int], change: Callable[[memoryview], list[Bytes]]) -> list[Bytes]:
     """The message in pieces, with `change` applied to each submessage at a path of field numbers."""
     if not path:
         return change(message)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from schemas.base import Message
+from service.backends import configured_backends
+from service.settings import Settings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from engine.context import Context
-    from service.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,10 @@ class Job:
         return reply
 
 
-def new_context(settings: "Settings") -> "Context":
+def new_context(settings: Settings) -> "Context":
     from engine.context import Context
 
-    return Context(settings.limits)
+    return Context(settings.limits, configured_backends(settings))
 
 
 def map_graphs(reply: Any, change: Callable[["ModelProto"], Any]) -> Any:

@@ -2,9 +2,10 @@ from schemas.autodiff import AutodiffOptions, StitchOptions
 from service.jobs import Job
 
 
-def _runs_the_model(options: AutodiffOptions) -> bool:
-    return options.verify is not None
+def _reads_weights(options: AutodiffOptions) -> bool:
+    """Verifying runs the model, and the IPU target converts its 64-bit initializers."""
+    return options.verify is not None or options.target == "ipu"
 
 
-AUTODIFF = Job("/autodiff", "engine.compiler:autodiff", AutodiffOptions, needs_weights=_runs_the_model)
+AUTODIFF = Job("/autodiff", "engine.compiler:autodiff", AutodiffOptions, needs_weights=_reads_weights)
 STITCH = Job("/stitch", "engine.compiler:stitch", StitchOptions, graphs=("fwdGraph", "bwdGraph"))

@@ -1,7 +1,8 @@
 """The pool: admits a bounded number of requests, hands out processes and replaces those it loses."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import sys
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import IO
 
@@ -11,12 +12,19 @@ from service.pool.messages import Outcome, Task
 from service.pool.process import ClientLeft, Process, client_left
 from service.settings import Settings
 
+# -P: a folder named `engine` in the working directory is not ours.
+_CHILD = (sys.executable, "-P", "-m", "service.pool.child")
 # An allocator seldom gives memory back, so a process that a large model has swollen is replaced.
 _MOST_IDLE_BYTES = 512 << 20
 
 
 class Pool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, command: Sequence[str] = _CHILD, most_idle_bytes: int = _MOST_IDLE_BYTES
+    ) -> None:
+        """`command` starts a process that speaks as `service.pool.child` does."""
+        self._command = command
+        self._most_idle_bytes = min(most_idle_bytes, settings.max_memory_bytes)
         self._settings = settings
         self._processes: set[Process] = set()
         # Last in, first out: the process that just worked has the warmest caches.
@@ -49,7 +57,7 @@ class Pool:
         finally:
             self.admitted -= 1
 
-    async def perform(self, task: Task, request: IO[bytes], reply: IO[bytes], left: ClientLeft) -> Outcome:
+    async def perform(self, task: Task | None, request: IO[bytes], reply: IO[bytes], left: ClientLeft) -> Outcome:
         waits = self._idle.empty()
         process = await self._next_idle()
         reusable = True
@@ -58,7 +66,7 @@ class Pool:
                 raise client_left()
             reusable = False
             outcome = await process.perform(task, request, reply, left)
-            reusable = process.memory_bytes() < min(_MOST_IDLE_BYTES, self._settings.max_memory_bytes)
+            reusable = process.memory_bytes() < self._most_idle_bytes
             return outcome
         finally:
             if reusable:
@@ -87,7 +95,7 @@ class Pool:
                 await old.kill()
                 self._processes.discard(old)
             try:
-                old = Process()
+                old = Process(self._command, self._settings)
                 self._processes.add(old)
                 await old.warm()
             except (EOFError, OSError):

@@ -4,8 +4,7 @@ import asyncio
 import mmap
 import signal
 import subprocess
-import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import IO
 
 from engine.errors import GradstitchError, OutOfTime, Refused, TooLarge, Unavailable
 from service.pool.messages import Outcome, Task
+from service.settings import Settings
 
 ClientLeft = Callable[[], Awaitable[bool]]
 
@@ -29,12 +29,12 @@ def client_left() -> Unavailable:
 
 
 class Process:
-    def __init__(self) -> None:
+    def __init__(self, command: Sequence[str], settings: Settings) -> None:
+        self._settings = settings
         self._pipe, theirs = Pipe()
         with theirs:
             self._child = subprocess.Popen(
-                # -P: a folder named `engine` in the working directory is not ours.
-                [sys.executable, "-P", "-m", "service.pool.child", str(theirs.fileno())],
+                [*command, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -45,9 +45,9 @@ class Process:
         await self._speaks_within(None)
         self._pipe.recv()
 
-    async def perform(self, task: Task, request: IO[bytes], reply: IO[bytes], left: ClientLeft) -> Outcome:
+    async def perform(self, task: Task | None, request: IO[bytes], reply: IO[bytes], left: ClientLeft) -> Outcome:
         """After an error the process is in an unknown state, and must be killed."""
-        loop, settings = asyncio.get_running_loop(), task.settings
+        loop, settings = asyncio.get_running_loop(), self._settings
         deadline = loop.time() + settings.max_seconds
         try:
             self._pipe.send(task)

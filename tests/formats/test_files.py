@@ -6,6 +6,7 @@ from onnx import helper, numpy_helper
 from engine.errors import Refused
 from engine.formats.files import ModelFile
 from engine.formats.folder import Folder
+from engine.formats.tensors import all_tensors
 
 VALUES = {"w": np.arange(600, dtype=np.float32), "b": np.ones(20, np.float32), "shape": np.array([2, 300])}
 
@@ -115,3 +116,14 @@ def test_a_model_too_large_for_protobuf_gets_external_data(tmp_path, monkeypatch
     monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", 2000)
     assert copy(path, tmp_path / "out") == (["fwd.onnx.data", "fwd.onnx"], [])
     assert_loads(tmp_path / "out" / "fwd.onnx")
+
+
+def test_every_tensor_is_found_whatever_its_attribute_claims_to_be():
+    def tensor(name):
+        return onnx.TensorProto(name=name)
+
+    inner = onnx.GraphProto(initializer=[tensor("a")])
+    sparse = onnx.SparseTensorProto(values=tensor("b"), indices=tensor("c"))
+    attribute = onnx.AttributeProto(type="INT", graphs=[inner], sparse_tensor=sparse, t=tensor("d"))
+    model = onnx.ModelProto(functions=[onnx.FunctionProto(node=[onnx.NodeProto(attribute=[attribute])])])
+    assert sorted(found.name for found in all_tensors(model)) == list("abcd")

@@ -133,9 +133,7 @@ def test_base64_as_tools_write_it(respell):
 def test_text_files_from_windows(name, tmp_path):
     model = onnx.parser.parse_model("<ir_version: 8> g (float[2] x) => (float[2] y) { y = Neg(x) }")
     serializer = onnx.serialization.registry
-    content = serializer.get(serializer.get_format_from_file_extension(name[1:].lower())).serialize_proto(
-        model
-    )
+    content = serializer.get(serializer.get_format_from_file_extension(name[1:].lower())).serialize_proto(model)
     assert decode_file(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n"), name) == model
 
 

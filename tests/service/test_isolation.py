@@ -86,7 +86,8 @@ def test_a_process_killed_at_work_is_a_retryable_error(http, threads, tmp_path):
 def test_a_process_killed_while_idle_costs_nothing(http, faulty):
     (child,) = faulty.children()
     os.kill(child, signal.SIGKILL)
-    wait_for(lambda: ") Z " in Path(f"/proc/{child}/stat").read_text())
+    status = Path(f"/proc/{child}/status")
+    wait_for(lambda: {"State:\tZ (zombie)", "Threads:\t1"} <= set(status.read_text().splitlines()))
     assert post(http).status_code == 200
 
 

@@ -36,12 +36,12 @@ def command(
     peak_bytes: flags.PeakBytes = None,
     dim: flags.Dims = None,
     weights: flags.Weights = None,
-    target: Annotated[str | None, Option(metavar="onnx|ipu", help="`ipu`: only what PopART loads.")] = None,
+    target: Annotated[
+        str | None, Option(metavar="onnx|ipu", help="`ipu`: only what PopART loads. Sends the weights.")
+    ] = None,
     include: Annotated[
         list[str] | None,
-        Option(
-            metavar="PART", help="Also jointGraph (joint.onnx), dot (graph.dot), report or curve. Repeatable."
-        ),
+        Option(metavar="PART", help="Also jointGraph (joint.onnx), dot (graph.dot), report or curve. Repeatable."),
     ] = None,
     verify: Annotated[
         bool, Option("--verify", help="Check the gradients numerically. With --url, this sends the weights.")
