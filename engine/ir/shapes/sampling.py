@@ -1,0 +1,86 @@
+"""Operators that resample or crop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.ir.attributes import Attributes
+from engine.ir.dims import Dim
+from engine.ir.shapes.registry import entries, normal_axes, shape_rule, tensor
+from engine.ir.types import Shape, Type
+
+FINEST_SCALE = 64
+"""A scale in these fractions times a size is exact in float32, so it can be followed symbolically."""
+
+
+def _listed(attributes: Attributes, shape: Shape) -> list[int]:
+    return normal_axes(attributes.get("axes") or range(len(shape)), len(shape))
+
+
+def _resized(x: Type, axes: Sequence[int], sizes: Sequence[Dim | None] | None) -> Type:
+    if sizes is not None and len(sizes) != len(axes):
+        raise ValueError(f"it has {len(sizes)} sizes or scales for {len(axes)} axes")
+    new = dict(zip(axes, sizes or [None] * len(axes)))
+    return tensor(x.dtype, [new.get(axis, dim) for axis, dim in enumerate(x.shape or ())])
+
+
+@shape_rule("Resize")
+def resize(
+    attributes: Attributes,
+    _: int,
+    x: Type,
+    roi: Type | None = None,
+    scales: Type | None = None,
+    sizes: Type | None = None,
+) -> Type:
+    if x.shape is None:
+        return x.plain
+    axes = _listed(attributes, x.shape)
+    old = [x.shape[axis] for axis in axes]
+    if sizes is not None:
+        policy = attributes.get("keep_aspect_ratio_policy", "stretch")
+        return _resized(x, axes, entries(sizes) if policy == "stretch" else _in_proportion(old, sizes, policy))
+    if scales is None:
+        raise ValueError("it has neither scales nor sizes")
+    if (factors := scales.constant) is None or len(factors) != len(axes):
+        return _resized(x, axes, factors and [None] * len(factors))
+    if not all(0 < factor < np.inf for factor in factors):
+        raise ValueError("its scales must be positive")
+    return _resized(x, axes, list(map(_scaled, old, factors)))
+
+
+def _scaled(size: Dim, scale: float) -> Dim | None:
+    if isinstance(size, int):
+        return size if scale == 1 else int(np.float32(size) * np.float32(scale))
+    numerator, denominator = float(scale).as_integer_ratio()
+    return size * numerator // denominator if denominator <= FINEST_SCALE else None
+
+
+def _in_proportion(old: Sequence[Any], sizes: Type, policy: str) -> list[int] | None:
+    if sizes.constant is None or not all(isinstance(size, int) and size for size in old):
+        return None
+    lengths = np.array(old, np.float32)
+    ratios = np.array(sizes.constant, np.float32) / lengths
+    return [int(float(size) + 0.5) for size in lengths * (ratios.min() if policy == "not_larger" else ratios.max())]
+
+
+@shape_rule("CenterCropPad")
+def center_crop_pad(attributes: Attributes, _: int, x: Type, sizes: Type) -> Type:
+    return x.plain if x.shape is None else _resized(x, _listed(attributes, x.shape), entries(sizes))
+
+
+@shape_rule("AffineGrid")
+def affine_grid(_: Attributes, __: int, theta: Type, size: Type) -> Type | None:
+    if (sizes := entries(size)) is None or len(sizes) < 3:
+        return None
+    batch, _channels, *space = sizes
+    return tensor(theta.dtype, [theta.shape[0] if theta.shape else batch, *space, len(space)])
+
+
+@shape_rule("DeformConv")
+def deform_conv(_: Attributes, __: int, x: Type, w: Type, offsets: Type, *rest: Type | None) -> Type | None:
+    """There is an offset for each place of the result."""
+    if not (x.shape and w.shape and offsets.shape):
+        return None
+    return Type(x.dtype, (x.shape[0], w.shape[0], *offsets.shape[2:]))
