@@ -14,7 +14,7 @@ from engine.build.tensors import (
     shape_of,
     widened,
 )
-from engine.build.value import Value, op, scalar, vector
+from engine.build.value import Value, constant, op, scalar, vector
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
 from engine.ir.dims import Dim, divide, product
@@ -37,8 +37,7 @@ class Axis:
     old: Dim
     new: Dim
     scale: Value
-    region: Value | None
-    by_size: bool
+    region: Value | None = None
 
 
 @rule("Resize", wrt=(0, 1), statistics=(1,))
@@ -52,21 +51,20 @@ def resize(
     *,
     node: Node,
     mode: str = "nearest",
-    keep_aspect_ratio_policy: str = "stretch",
 ) -> Gradients | Lowering:
-    settings = node.attributes
-    if mode == "nearest" and (x.type.shape is None or keep_aspect_ratio_policy != "stretch"):
-        return _by_positions(g, x, settings, roi, scales, sizes), None
-    if mode == "nearest" and (factors := _repeats(x, y, None if sizes else scales, settings)):
-        return (op.AveragePool(widened(g), kernel_shape=factors, strides=factors) * product(factors)).cast(
-            g.dtype
-        ), None
+    settings, scales = node.attributes, None if sizes else scales
+    if mode == "nearest":
+        if x.type.shape is None or _coordinates(settings) == CROP or _may_be_skipped(scales, settings):
+            return _by_positions(g, x, settings, roi, scales, sizes), None
+        if factors := _repeats(x, y, scales, settings):
+            means = op.AveragePool(widened(g), kernel_shape=factors, strides=factors)
+            return (means * product(factors)).cast(g.dtype), None
 
     def compute(x: Value, roi: Value | None = None, *_: Value | None) -> Value:
         result = widened(x)
         axes = _axes(result, y, roi, scales, sizes, settings)
         for axis in axes:
-            taps = _nearest(axis, result.dtype, settings) if mode == "nearest" else _blended(axis, mode, settings)
+            taps = _nearest(axis, bool(sizes), settings) if mode == "nearest" else _blended(axis, mode, settings)
             # An image's sides are short beside the image; a signal of unknown length may have millions of samples.
             dense = axis.old <= LONGEST_DENSE if isinstance(axis.old, int) else len(axes) > 1 and x.rank > 3
             result = (_by_matrix if dense else _by_taps)(result, axis, taps)
@@ -79,20 +77,23 @@ def _coordinates(settings: Attributes) -> str:
     return str(settings.get("coordinate_transformation_mode", "half_pixel"))
 
 
-def _listed(settings: Attributes, rank: int) -> list[int]:
-    return [axis % rank for axis in settings.get("axes") or range(rank)]
+def _policy(settings: Attributes) -> str:
+    return str(settings.get("keep_aspect_ratio_policy", "stretch"))
+
+
+def _may_be_skipped(scales: Value | None, settings: Attributes) -> bool:
+    """Whether a scale other than 1 may leave a size as it is. If all stay, ONNX Runtime only copies."""
+    if scales is None:
+        return _policy(settings) != "stretch"
+    return scales.constant is None or any(1 < scale < 2 for scale in scales.constant)
 
 
 def _repeats(x: Value, y: Value, scales: Value | None, settings: Attributes) -> list[int] | None:
     """How often each element is repeated along each axis of space, if that is all that happens."""
-    rounding = settings.get("nearest_mode", "round_prefer_floor")
-    if not (
-        rounding == "floor"
-        if _coordinates(settings) == "asymmetric"
-        else "half_pixel" in _coordinates(settings) and "round" in rounding
-    ):
-        return None
-    if not 3 <= x.rank <= 5 or 0 in x.shape or (scales and any(scale % 1 for scale in scales.constant or [0.5])):
+    coordinates, rounding = _coordinates(settings), settings.get("nearest_mode", "round_prefer_floor")
+    in_blocks = rounding == "floor" if coordinates == "asymmetric" else "half" in coordinates and "round" in rounding
+    whole = not (scales and any(scale % 1 for scale in scales.constant or ()))
+    if not (in_blocks and whole and 3 <= x.rank <= 5) or 0 in x.shape:
         return None
     factors = [n for old, new in zip(x.shape, y.shape) if isinstance(n := divide(new, old), int) and n * old == new]
     return factors[2:] if len(factors) == x.rank and factors[:2] == [1, 1] and all(factors) else None
@@ -102,31 +103,33 @@ def _axes(
     x: Value, y: Value, roi: Value | None, scales: Value | None, sizes: Value | None, settings: Attributes
 ) -> list[Axis]:
     """The axes that may change."""
-    listed, policy = _listed(settings, x.rank), settings.get("keep_aspect_ratio_policy", "stretch")
-    by_size = sizes is not None and policy == "stretch"
-    if sizes is not None:
-        scales = sizes.cast(FLOAT) / vector([x.shape[axis] for axis in listed]).cast(FLOAT)
-    assert scales
+    listed = [axis % x.rank for axis in settings.get("axes") or range(x.rank)]
+    stretched = sizes and _policy(settings) == "stretch"
+    ratios = scales or vector([x.shape[axis] for axis in listed]).cast(FLOAT)
+    if sizes:
+        ratios = sizes.cast(FLOAT) / ratios
     axes = []
     for entry, index in enumerate(listed):
-        old, new, scale = x.shape[index], y.shape[index], op.Gather(scales, entry)
-        if sizes is not None and not by_size:
-            scale = reduce("ReduceMin" if policy == "not_larger" else "ReduceMax", scales)
-        region = op.Gather(roi, [entry, entry + len(listed)]) if roi and _coordinates(settings) == CROP else None
-        unscaled = old == new if by_size else scale.constant == (1,)
-        if not unscaled or (region and region.constant != (0, 1)):
-            axes.append(Axis(index, old, new, scale.cast(x.dtype), region and region.cast(x.dtype), by_size))
+        scale = op.Gather(ratios, entry)
+        if sizes and not stretched:
+            scale = reduce("ReduceMin" if _policy(settings) == "not_larger" else "ReduceMax", ratios)
+        if x.shape[index] == y.shape[index] if stretched else scale.constant == (1,):
+            continue
+        if _may_be_skipped(scales, settings):
+            scale = op.Where(reduce_sum(op.Abs(shape_of(y) - shape_of(x))) > 0, scale, 1.0)
+        axes.append(axis := Axis(index, x.shape[index], y.shape[index], scale.cast(x.dtype)))
+        if roi and _coordinates(settings) == CROP:  # Nor does ONNX Runtime crop an axis whose scale is 1.
+            region = op.Gather(roi, [entry, entry + len(listed)]).cast(x.dtype)
+            axis.region = op.Where(op.Equal(scale, 1), constant([0, 1], x.dtype), region)
     return axes
 
 
-def _nearest(axis: Axis, dtype: int, settings: Attributes) -> Taps:
+def _nearest(axis: Axis, by_size: bool, settings: Attributes) -> Taps:
     """Runtimes differ in how they round, so Resize itself is asked where each element comes from."""
-    names = ("coordinate_transformation_mode", "nearest_mode")
-    target = (None, [axis.new]) if axis.by_size else (reshape(axis.scale.cast(FLOAT), [1]),)
-    numbers = (arange(axis.old) + 1).cast(INT32)  # From 1, as 0 comes back for a point outside a crop.
-    region = axis.region and axis.region.cast(FLOAT)
-    sources = op.Resize(numbers, region, *target, **{name: settings.get(name) for name in names})
-    return nearest_taps(shaped(sources, [axis.new]) - 1, dtype).zero_outside(axis.old)
+    rounding = {name: settings.get(name) for name in ("coordinate_transformation_mode", "nearest_mode")}
+    target = (None, [axis.new]) if by_size else (reshape(axis.scale.cast(FLOAT), [1]),)
+    sources = op.Resize(arange(axis.old).cast(INT32), None, *target, **rounding)
+    return nearest_taps(shaped(sources, [axis.new]), axis.scale.dtype)
 
 
 def _by_positions(g: Value, x: Value, settings: Attributes, *how: Value | None) -> Value:
@@ -181,7 +184,7 @@ def _blended(axis: Axis, mode: str, settings: Attributes) -> Taps:
 
 def _reach(radius: int, scale: Value) -> int | Value:
     if scale.constant and scale.constant[0] > 0:
-        return int(ceil(radius / min(scale.constant[0], 1)))
+        return ceil(radius / min(float(scale.constant[0]), 1))
     return op.Ceil(radius / op.Min(scale, 1)).cast(INT64)
 
 
