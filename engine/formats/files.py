@@ -39,11 +39,21 @@ class ModelFile:
         reference = tensors.reference(tensor)
         return reference if reference and self.shelf.data(tensor) is None else {}
 
+    def data(self, tensor: TensorProto) -> memoryview | None:
+        """The bytes of a tensor that is on the shelf or in a data file, if they are there."""
+        if not (reference := self.external(tensor)):
+            return self.shelf.data(tensor)
+        path, offset = self.data_files.get(reference["location"]), reference.get("offset", "0")
+        if path is None or not path.is_file() or not offset.isdecimal():
+            return None
+        size = tensors.byte_size(tensor)
+        data = self._view(path)[int(offset) :][:size]
+        return data if len(data) == size else None
+
     def external_data(self, tensor: TensorProto) -> memoryview:
-        reference, size = tensors.reference(tensor), tensors.byte_size(tensor)
-        path, offset = self.data_files[reference["location"]], reference.get("offset", "0")
-        if path.is_file() and offset.isdecimal() and len(data := self._view(path)[int(offset) :]) >= size:
-            return data[:size]
+        if (data := self.data(tensor)) is not None:
+            return data
+        reference = tensors.reference(tensor)
         raise Refused(
             "missing_external_data",
             f"The bytes of {quoted([tensor.name])} are needed, but {quoted([reference['location']])} "

@@ -69,14 +69,15 @@ def run(job: Job, model: Path, fields: dict[str, Any], url: str | None, retries:
 
             reply = run_remotely(job, source.model, fields, url, retries, say)
         else:
-            reply = _run_here(job, source.model, options)
+            reply = _run_here(job, source, options)
     _warn(reply.get("warnings", []))
     return Result(reply, source, options)
 
 
-def _run_here(job: Job, model: ModelProto, options: Message) -> dict[str, Any]:
+def _run_here(job: Job, source: ModelFile, options: Message) -> dict[str, Any]:
+    context = new_context(Settings.from_environment(), source.data)
     try:
-        return job.run([model], options, new_context(Settings.from_environment()))
+        return job.run([source.model], options, context)
     except GradstitchError:
         raise
     except Exception:

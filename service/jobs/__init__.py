@@ -10,7 +10,7 @@ from service.backends import configured_backends
 from service.settings import Settings
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import ModelProto, TensorProto
 
     from engine.context import Context
 
@@ -35,10 +35,10 @@ class Job:
         return reply
 
 
-def new_context(settings: Settings) -> "Context":
+def new_context(settings: Settings, weight_bytes: Callable[["TensorProto"], memoryview | None]) -> "Context":
     from engine.context import Context
 
-    return Context(settings.limits, configured_backends(settings))
+    return Context(settings.limits, configured_backends(settings), weight_bytes)
 
 
 def map_graphs(reply: Any, change: Callable[["ModelProto"], Any]) -> Any:

@@ -33,7 +33,8 @@ from service.settings import Settings
 
 def perform(task: Task, body: Body, reply_file: int) -> Outcome:
     started = time.perf_counter()
-    context, shelf = new_context(task.settings), Shelf()
+    shelf = Shelf()
+    context = new_context(task.settings, shelf.data)
     problem = trace = None
     try:
         with context.stage("decode"):

@@ -1,4 +1,3 @@
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +7,13 @@ from engine.errors import quoted
 from service.cli import flags
 from service.cli.terminal import print_json, printable
 
-_FILES = {"fwdGraph": "fwd.onnx", "bwdGraph": "bwd.onnx", "jointGraph": "joint.onnx", "dot": "graph.dot"}
+_FILES = {
+    "fwdGraph": "fwd.onnx",
+    "bwdGraph": "bwd.onnx",
+    "jointGraph": "joint.onnx",
+    "dot": "graph.dot",
+    "svg": "graph.svg",
+}
 
 
 def command(
@@ -41,7 +46,7 @@ def command(
     ] = None,
     include: Annotated[
         list[str] | None,
-        Option(metavar="PART", help="Also jointGraph (joint.onnx), dot (graph.dot), report or curve. Repeatable."),
+        Option(metavar="PART", help="Also jointGraph (joint.onnx), dot, svg, report or curve. Repeatable."),
     ] = None,
     verify: Annotated[
         bool, Option("--verify", help="Check the gradients numerically. With --url, this sends the weights.")
@@ -97,7 +102,9 @@ def command(
         return
     print(printable(_summary(result.reply, written)))
     if report := result.reply.get("report"):
-        import_module("service.cli.report_table").print_report(report)
+        from service.cli.report_table import print_report
+
+        print_report(report)
 
 
 def _summary(reply: dict[str, Any], written: list[Path]) -> str:
