@@ -1,17 +1,38 @@
-"""Pooling."""
+"""Pooling, its inverse, and normalization over neighbouring channels."""
 
-from engine.build.tensors import arange, expand, full, indicator, reduce_sum, reshape, scatter_add, widened
-from engine.build.value import Value, in_forward, output_of
-from engine.ir.dims import product
+from collections.abc import Callable
+from math import prod
+
+from engine.build.tensors import (
+    arange,
+    expand,
+    full,
+    indicator,
+    only_where,
+    reduce_sum,
+    reshape,
+    reshape_like,
+    scatter_add,
+    widened,
+)
+from engine.build.value import Value, in_forward, op, output_of
+from engine.ir.dims import is_natural, product
 from engine.ir.graph import Node
-from engine.ir.shapes.windows import Slide, slides_over
+from engine.ir.shapes.windows import slides_over
 from engine.ir.types import INT64, Type
-from engine.rules.conv.general import Slides, spread
-from engine.rules.registry import rule
+from engine.rules.conv.general import spread
+from engine.rules.conv.windows import Slides, positions
+from engine.rules.indexing.adjoints import along
+from engine.rules.indexing.scatters import Elements
+from engine.rules.registry import lowering, rule
 
 
-def flat(x: Value) -> Value:
+def _flat(x: Value) -> Value:
     return reshape(x, [product(x.shape)])
+
+
+def _slides(node: Node, x: Value) -> Slides:
+    return slides_over(node.attributes, x.shape[2:], node.attributes["kernel_shape"], pool=True)
 
 
 @rule("MaxPool")
@@ -21,36 +42,83 @@ def max_pool(g: Value, y: Value, x: Value, *, node: Node, storage_order: int = 0
         _, chosen = in_forward("MaxPool", 2, x, **{**node.attributes, "storage_order": 0})
     else:
         chosen = output_of(node, 1, Type(INT64, y.shape))
-    return reshape(scatter_add(full([product(x.shape)], 0, g.dtype), flat(chosen), flat(g), 0), x.shape)
+    return reshape(scatter_add(full([product(x.shape)], 0, g.dtype), _flat(chosen), _flat(g), 0), x.shape)
 
 
-def over_windows(g: Value, slides: Slides) -> Value:
+@rule("GlobalMaxPool")
+def global_max_pool(g: Value, y: Value, x: Value) -> Value:
+    """Ties go as in MaxPool."""
+    [planes] = in_forward("Flatten", 1, x, axis=2)
+    [chosen] = in_forward("ArgMax", 1, planes, axis=1)
+    return reshape_like(only_where(op.Equal(arange(planes.shape[1]), chosen), reshape_like(g, chosen)), x)
+
+
+@rule("MaxUnpool")
+def max_unpool(g: Value, y: Value, x: Value, indices: Value, output_shape: Value | None = None) -> Value:
+    """Where indices repeat, the last element overwrites the others."""
+    places = Elements(_flat(indices), 0)
+    return reshape(places.surviving(_flat(y), places.read(_flat(g))), x.shape)
+
+
+def _over_windows(g: Value, slides: Slides) -> Value:
     """For each element, the sum of `g` over the windows that hold it."""
-    batch, channels, *counts = g.shape
-    ones = full([1, 1, *[s.taps for s in slides]], 1, g.dtype)
-    planes = spread(reshape(g, (batch * channels, 1, *counts)), ones, slides, 1)
+    (batch, channels, *_), counts = g.shape, [s.count for s in slides]
+    kernel = [s.taps for s in slides]
+    pads = [s.taps - 1 - s.before for s in slides] + [s.taps - 1 - s.overhang for s in slides]
+    if all(s.stride == s.dilation == 1 for s in slides) and all(isinstance(n, int) and n >= 0 for n in pads):
+        return op.AveragePool(g, kernel_shape=kernel, pads=pads, count_include_pad=1) * product(kernel)
+    planes = spread(reshape(g, (batch * channels, 1, *counts)), full([1, 1, *kernel], 1, g.dtype), slides, 1)
     return reshape(planes, (batch, channels, *[s.size for s in slides]))
 
 
-def _taps_within(slide: Slide, with_padding: bool, like: Value) -> Value:
-    """For each window, how many of its taps count."""
-    starts = reshape(arange(slide.count) * slide.stride, (slide.count, 1))
-    read = starts + arange(slide.taps) * slide.dilation
-    end = slide.before + slide.size
-    inside = read < end + slide.after if with_padding else (read >= slide.before) & (read < end)
-    return reduce_sum(indicator(inside, like), [1])
+def _elements_read(slides: Slides, like: Value) -> Value:
+    """For each window, how many of its taps meet an element."""
+    counts = []
+    for axis, slide in enumerate(slides):
+        read = positions(slide)
+        counts.append(along(reduce_sum(indicator((read >= 0) & (read < slide.size), like), [1]), axis, len(slides)))
+    return prod(counts[1:], start=counts[0])
 
 
 @rule("AveragePool")
 def average_pool(g: Value, y: Value, x: Value, *, node: Node, count_include_pad: int = 0) -> Value:
-    slides = slides_over(node.attributes, x.shape[2:], node.attributes["kernel_shape"])
-    wide = widened(g)
-    for axis, slide in enumerate(slides, 2):
-        taps = _taps_within(slide, bool(count_include_pad), wide)
-        wide = wide / reshape(taps, (slide.count, *[1] * (x.rank - 1 - axis)))
-    return over_windows(wide, slides).cast(g.dtype)
+    slides, wide = _slides(node, x), widened(g)
+    if all(is_natural(s.after - s.overhang) and (count_include_pad or s.before == s.after == 0) for s in slides):
+        return _over_windows(wide / product(s.taps for s in slides), slides).cast(g.dtype)
+    share = 1 / _elements_read(slides, wide)
+    if count_include_pad:  # Runtimes differ on whether taps beyond the padding count, so the operator is asked.
+        share *= reshape(op.AveragePool(full([1, 1, *x.shape[2:]], 1, wide.dtype), **node.attributes), share.shape)
+    return _over_windows(wide * share, slides).cast(g.dtype)
 
 
 @rule("GlobalAveragePool")
 def global_average_pool(g: Value, y: Value, x: Value) -> Value:
     return expand((widened(g) / product(x.shape[2:])).cast(g.dtype), x.shape)
+
+
+def _through_norms(g: Value, y: Value, x: Value, p: int, over_windows: Callable[[Value], Value]) -> Value:
+    """A window of zeros has gradient 0."""
+    wide, y, x = widened(g), widened(y), widened(x)
+    if p == 1:
+        return (op.Sign(x) * over_windows(wide)).cast(g.dtype)
+    is_zero = op.Equal(y, 0)
+    shares = op.Where(is_zero, 0.0, wide) / op.Pow(op.Where(is_zero, 1.0, y), p - 1)
+    return ((x if p == 2 else x * op.Pow(op.Abs(x), p - 2)) * over_windows(shares)).cast(g.dtype)
+
+
+@rule("LpPool")
+def lp_pool(g: Value, y: Value, x: Value, *, node: Node, p: int = 2) -> Value:
+    return _through_norms(g, y, x, p, lambda shares: _over_windows(shares, _slides(node, x)))
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(g: Value, y: Value, x: Value, *, p: int = 2) -> Value:
+    return _through_norms(g, y, x, p, lambda shares: shares)
+
+
+@lowering("LRN")
+def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    wide = widened(x)
+    squares = reshape(wide * wide, (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
+    mean = op.AveragePool(squares, kernel_shape=[size, 1], pads=[(size - 1) // 2, 0, size // 2, 0], count_include_pad=1)
+    return (wide * op.Pow(reshape(mean, x.shape) * alpha + bias, -beta)).cast(x.dtype)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from engine.ir.attributes import Attributes
-from engine.ir.dims import Dim, divide, maximum, minimum
-from engine.ir.shapes.registry import same_size, shape_rule, tensor
+from engine.ir.dims import Dim, divide, is_natural, maximum, minimum, product
+from engine.ir.shapes.registry import entries, same_size, shape_rule, tensor
 from engine.ir.types import INT64, Type
 
 
@@ -51,27 +51,34 @@ def _settings(attributes: Attributes, sizes: Sequence[Dim], kernel: Sequence[Dim
     return zip(sizes, kernel, strides, dilations, pads[:rank], pads[rank:])
 
 
-def _halves(total: Dim, larger_last: bool) -> tuple[Dim, Dim]:
-    half = divide(total, 2)
-    return (half, total - half) if larger_last else (total - half, half)
+def _share_before(total: Dim, auto_pad: str) -> Dim:
+    return divide(total + (auto_pad != "SAME_UPPER"), 2)
 
 
-def slides_over(attributes: Attributes, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> list[Slide]:
-    """The windows of a convolution or a pooling over an input of these spatial sizes."""
+def slides_over(
+    attributes: Attributes, sizes: Sequence[Dim], kernel: Sequence[Dim], *, pool: bool = False
+) -> list[Slide]:
+    """The windows over an input of these spatial sizes. Where runtimes differ, they are ONNX Runtime's."""
     auto_pad, slides = attributes.get("auto_pad", ""), []
     for size, taps, stride, dilation, before, after in _settings(attributes, sizes, kernel):
         extent = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
             count = divide(size + (stride - 1), stride)
-            before, after = _halves(maximum((count - 1) * stride + extent - size, 0), auto_pad == "SAME_UPPER")
-        else:
-            room = after - extent + stride
-            if attributes.get("ceil_mode"):  # A window may hang over the end, but not start in the padding.
-                room = minimum(room, 0) + (stride - 1)
-            count = divide(size + (before + room), stride)
-            if isinstance(count, int) and count < 0:
-                raise ValueError(f"a window of {extent} does not fit in a size of {size}")
-        slides.append(Slide(size, count, taps, stride, dilation, before, after))
+            total = (count - 1) * stride + (taps if pool else extent) - size
+            before = _share_before(total, auto_pad)
+            after = total - before
+            if not pool or taps == extent:
+                slides.append(Slide(size, count, taps, stride, dilation, before, after))
+                continue
+        spare = after - extent + stride
+        if attributes.get("ceil_mode"):  # A window may hang over the end, but not start in the padding.
+            spare = minimum(spare, 0) + (stride - 1)
+        room = size + (before + spare)
+        if isinstance(room, int) and room < 0:
+            raise ValueError(f"a window of {extent} does not fit in a size of {size}")
+        if pool and stride > 1 and room != 0 and not is_natural(before + spare + 1 - stride):
+            room = maximum(room, stride)  # A pooling window may also be a little larger than the whole input.
+        slides.append(Slide(size, divide(room, stride), taps, stride, dilation, before, after))
     return slides
 
 
@@ -84,7 +91,7 @@ def slides_onto(attributes: Attributes, counts: Sequence[Dim], kernel: Sequence[
         whole = (count - 1) * stride + (taps - 1) * dilation + 1 + extras[axis]
         if wanted or auto_pad.startswith("SAME"):
             size = wanted[axis] if wanted else minimum(count * stride, whole)
-            before, _ = _halves(maximum(whole - size, 0), auto_pad == "SAME_UPPER")
+            before = _share_before(maximum(whole - size, 0), auto_pad)
             after = whole - size - before
         else:
             size = whole - before - after
@@ -134,10 +141,61 @@ def pool(attributes: Attributes, _: int, x: Type) -> list[Type]:
     kernel = _per_axis(attributes, "kernel_shape", 1, len(attributes["kernel_shape"]), 1)
     dims: list[Dim | None] = [None] * (2 + len(kernel))
     if x.shape is not None:
-        dims = [*x.shape[:2], *[slide.count for slide in slides_over(attributes, x.shape[2:], kernel)]]
+        # For SAME, ONNX Runtime pads as if there were no dilation, so its size is not the one that ONNX defines.
+        same = attributes.get("auto_pad", "").startswith("SAME")
+        slides = slides_over(attributes, x.shape[2:], kernel, pool=True)
+        dims = [*x.shape[:2], *[None if same and s.extent != s.taps else s.count for s in slides]]
     return [tensor(x.dtype, dims), tensor(INT64, dims)]
 
 
 @shape_rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
 def global_pool(_: Attributes, __: int, x: Type) -> Type:
     return Type(x.dtype, x.shape and x.shape[:2] + (1,) * len(x.shape[2:]))
+
+
+@shape_rule("MaxUnpool")
+def max_unpool(attributes: Attributes, _: int, x: Type, indices: Type, output_shape: Type | None = None) -> Type:
+    kernel = attributes["kernel_shape"]
+    if output_shape is not None:
+        return tensor(x.dtype, entries(output_shape) or [None] * (2 + len(kernel)))
+    if x.shape is None:
+        return tensor(x.dtype, [None] * (2 + len(kernel)))
+    return Type(x.dtype, (*x.shape[:2], *[slide.size for slide in slides_onto(attributes, x.shape[2:], kernel)]))
+
+
+@shape_rule("Col2Im")
+def col2im(_: Attributes, __: int, x: Type, image_shape: Type, block_shape: Type) -> Type:
+    sizes, block = entries(image_shape), entries(block_shape)
+    if sizes is None or x.shape is None:
+        return tensor(x.dtype, sizes and [None, None, *sizes])
+    batch, depth, _windows = x.shape
+    return tensor(x.dtype, [batch, divide(depth, product(block)) if block and all(block) else None, *sizes])
+
+
+def _blocksize(attributes: Attributes, shape: Sequence[Dim]) -> int:
+    block: int = attributes["blocksize"]
+    if len(shape) != 4 or block < 1 or attributes.get("mode", "DCR") not in ("DCR", "CRD"):
+        raise ValueError("it takes an input of rank 4, a positive blocksize, and the mode DCR or CRD")
+    return block
+
+
+def _exactly(size: Dim, parts: int) -> Dim:
+    if isinstance(size, int) and size % parts:
+        raise ValueError(f"size {size} is no multiple of {parts}")
+    return divide(size, parts)
+
+
+@shape_rule("DepthToSpace")
+def depth_to_space(attributes: Attributes, _: int, x: Type) -> Type:
+    if x.shape is None:
+        return tensor(x.dtype, [None] * 4)
+    block, (batch, channels, height, width) = _blocksize(attributes, x.shape), x.shape
+    return Type(x.dtype, (batch, _exactly(channels, block * block), height * block, width * block))
+
+
+@shape_rule("SpaceToDepth")
+def space_to_depth(attributes: Attributes, _: int, x: Type) -> Type:
+    if x.shape is None:
+        return tensor(x.dtype, [None] * 4)
+    block, (batch, channels, height, width) = _blocksize(attributes, x.shape), x.shape
+    return Type(x.dtype, (batch, channels * block * block, _exactly(height, block), _exactly(width, block)))

@@ -1,21 +1,12 @@
 """A convolution and its two transposes, in the forms that hold for any geometry."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from engine.build.tensors import narrow, pad, reshape, transpose
+from engine.build.tensors import pad, reshape, transpose
 from engine.build.value import Value, op
 from engine.ir.dims import Dim, divide
 from engine.ir.shapes.windows import Slide
-
-Slides = Sequence[Slide]
-
-
-def cropped(x: Value, sizes: Sequence[Dim]) -> Value:
-    """The start of each spatial axis."""
-    for axis, size in enumerate(sizes, 2):
-        x = narrow(x, axis, 0, size)
-    return x
+from engine.rules.conv.windows import Slides, padded
 
 
 def _is_plain(amount: Dim) -> bool:
@@ -31,8 +22,7 @@ def convolve(x: Value, w: Value, slides: Slides, groups: int) -> Value:
     pads = [s.before for s in slides] + [s.after for s in slides]
     if all(map(_is_plain, pads)):
         return op.Conv(x, w, pads=pads, **_settings(slides, groups))
-    x = pad(x, {axis: (s.before, s.after) for axis, s in enumerate(slides, 2)})
-    return op.Conv(x, w, **_settings(slides, groups))
+    return op.Conv(padded(x, slides, 2), w, **_settings(slides, groups))
 
 
 def spread(g: Value, w: Value, slides: Slides, groups: int) -> Value:

@@ -4,7 +4,8 @@ from engine.build.tensors import reduce_sum
 from engine.build.value import Value
 from engine.ir.graph import Node
 from engine.ir.shapes.windows import kernel_of, slides_onto, slides_over
-from engine.rules.conv.general import convolve, correlate, spread
+from engine.rules.conv.forms import correlate, spread
+from engine.rules.conv.general import convolve
 from engine.rules.registry import EVERY, Gradients, rule
 
 
