@@ -7,6 +7,8 @@ from engine.autodiff.differentiate import Differentiation
 from engine.autodiff.joint import join
 from engine.compilation import Compilation, Reply
 from engine.context import Context
+from engine.inspect.weights import export_warnings
+from engine.ir.model import Model
 from engine.ir.read import read_model
 from engine.ir.weights import make_weights_inputs
 from engine.ir.write import write_model
@@ -15,6 +17,13 @@ from schemas.autodiff import AutodiffOptions, PairOptions, StitchOptions
 
 
 def compile_gradient(source: ModelProto, options: AutodiffOptions, context: Context) -> Compilation:
+    compilation = differentiate(*read_request(source, options, context), options, context)
+    backward = compilation.backward
+    compilation.model.warnings += export_warnings(backward.forward, backward.outputs)
+    return compilation
+
+
+def read_request(source: ModelProto, options: AutodiffOptions, context: Context) -> tuple[Model, CustomGradients]:
     with context.stage("read"):
         custom = CustomGradients(options.called_graphs_grad_info)
         model = read_model(
@@ -25,8 +34,12 @@ def compile_gradient(source: ModelProto, options: AutodiffOptions, context: Cont
             companions=custom.models,
             differentiable_ops=custom.ops,
         )
-        graph = model.graph(options.fwd_graph_id)
         custom.attach(model)
+    return model, custom
+
+
+def differentiate(model: Model, custom: CustomGradients, options: AutodiffOptions, context: Context) -> Compilation:
+    graph = model.graph(options.fwd_graph_id)
     own_outputs, stitcher = list(graph.outputs), stitcher_for(model, options)
     with context.stage("sweep"):
         differentiation = Differentiation(model, options, stitcher, custom)
@@ -62,6 +75,10 @@ def write_reply(compilation: Compilation, options: PairOptions, context: Context
         from engine.views.dot import to_dot
 
         reply["dot"] = to_dot(compilation)
+    if "svg" in options.include:
+        from engine.views.svg import to_svg
+
+        reply["svg"] = to_svg(compilation)
     with context.stage("write"):
         if options.weights == "inputs":
             make_weights_inputs(model.main)

@@ -17,7 +17,7 @@ StitchStrategy = Literal[
     "Budgeted",
     "Unstitched",
 ]
-Part = Literal["fwdGraph", "bwdGraph", "jointGraph", "report", "curve", "dot"]
+Part = Literal["fwdGraph", "bwdGraph", "jointGraph", "report", "curve", "dot", "svg"]
 
 
 class CompileOptions(Message):
@@ -98,3 +98,4 @@ class AutodiffReply(Message):
     report: Report | None = None
     verification: Verification | None = None
     dot: str | None = None
+    svg: str | None = None

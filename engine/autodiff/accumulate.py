@@ -22,6 +22,8 @@ def total(terms: list[Value]) -> Value:
 
 
 def zero_gradient(x: Value) -> Value:
+    if x.type.container.startswith("optional"):
+        x = op.OptionalGetElement(x)
     if x.type.container:
         return map_sequences(zeros_like, x, dtype=gradient_type(x.type).dtype)
     return zeros_like(x)
@@ -35,7 +37,7 @@ class Gradients:
         self._deferred: dict[str, list[Value | Placed]] = {}
 
     def add(self, name: str, gradient: Value | Placed) -> None:
-        if isinstance(gradient, Placed) or gradient.type.dtype in HALVES:
+        if not isinstance(gradient, Value) or gradient.type.dtype in HALVES:
             self._deferred.setdefault(name, []).append(gradient)
         elif name in self._sums:
             self._sums[name] = add(self._sums[name], gradient)

@@ -1,10 +1,9 @@
 """Turns what a sweep built into a backward graph with the promised inputs, outputs and names."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import chain
 
-from engine.build.builder import Builder
-from engine.build.tensors import RESHAPES
+from engine.build.builder import RESHAPES, Builder
 from engine.build.value import Value
 from engine.ir.backward import GRADIENT_PREFIX, Backward, Connection
 from engine.ir.graph import Graph, Node, unique
@@ -51,10 +50,12 @@ def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> No
             renames[made] = name
     names = {alias: renames.get(name, name) for alias, name in names.items()} | renames
     changed = set(names)
-    graph.nodes = [
-        node if changed.isdisjoint(node.inputs) and changed.isdisjoint(node.outputs) else node.renamed(names)
-        for node in nodes
-    ] + copies
+    for node in nodes:
+        if not changed.isdisjoint(node.inputs):
+            node.inputs = tuple(map(names.get, node.inputs, node.inputs))
+        if not changed.isdisjoint(node.outputs):
+            node.outputs = tuple(map(names.get, node.outputs, node.outputs))
+    graph.nodes = nodes + copies
     for name in names:
         graph.types.pop(name, None)
 
@@ -68,16 +69,15 @@ def _views(builder: Builder, saved: Sequence[str]) -> dict[str, tuple[str, ...]]
 
 def _forms_of_weights(builder: Builder, saved: Sequence[str]) -> list[str]:
     """Saved tensors that are only a weight dequantized, cast or rearranged: saving one would copy the weight."""
-    forward = builder.forward
-    given = set(forward.inputs)
+    given = set(builder.forward.inputs)
+    return [name for name in saved if name in builder.producers and _is_form(builder.producers, name, given, 4)]
 
-    def is_form(name: str, depth: int, of_input: bool) -> bool:
-        node = builder.producers.get(name)
-        if node is None:
-            return of_input or name not in given
-        if node.op == "Constant":
-            return True
-        quantized = of_input or node.op == "DequantizeLinear"
-        return depth > 0 and node.op in CHEAP_ON_WEIGHTS and all(is_form(x, depth - 1, quantized) for x in node.inputs)
 
-    return [name for name in saved if name in builder.producers and is_form(name, 4, of_input=False)]
+def _is_form(producers: Mapping[str, Node], name: str, data: Container[str], depth: int) -> bool:
+    if (node := producers.get(name)) is None:
+        return name not in data
+    if node.op not in CHEAP_ON_WEIGHTS or not depth:
+        return node.op == "Constant"
+    # What is dequantized is a weight even where it comes as an input, as in a function.
+    data = () if node.op == "DequantizeLinear" else data
+    return all(_is_form(producers, source, data, depth - 1) for source in node.inputs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from engine.autodiff.accumulate import Gradients, total, zero_gradient
 from engine.autodiff.paths import Step
-from engine.autodiff.sweep import Contributions
+from engine.autodiff.recipes import Contributions
 from engine.autodiff.wiring import wiring_of
 from engine.build.builder import current
 from engine.build.control import call, if_else, inline

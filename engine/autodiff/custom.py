@@ -7,7 +7,7 @@ from onnx import ModelProto
 
 from engine.autodiff.accumulate import zero_gradient
 from engine.autodiff.paths import Names, Step
-from engine.autodiff.sweep import Contributions
+from engine.autodiff.recipes import Contributions
 from engine.build.builder import current
 from engine.build.control import inline
 from engine.build.value import Value, named

@@ -8,8 +8,9 @@ from engine.autodiff.calls import call_gradients, if_gradients
 from engine.autodiff.custom import CustomGradients
 from engine.autodiff.loops import loop_gradients
 from engine.autodiff.paths import Names, Path, PathFinder, Step
+from engine.autodiff.recipes import Contributions
 from engine.autodiff.selection import select
-from engine.autodiff.sweep import Contributions, Sweep
+from engine.autodiff.sweep import Sweep
 from engine.autodiff.unsupported import Unsupported
 from engine.autodiff.wiring import is_wired
 from engine.build.builder import Builder
@@ -32,7 +33,6 @@ class Differentiation:
         self.custom = custom
         self.paths = PathFinder(custom.covered_inputs if custom else None)
         self.unsupported = Unsupported()
-        self.sweep = Sweep(self.paths, self.unsupported, self._call_rule, options.straight_through, custom.ops)
         self.called: dict[tuple[Graph, Names, Names], Backward] = {}
         """The backward graph of each called graph, stitched."""
         self._demands: dict[Graph, tuple[Names, Names]] = {}
@@ -63,7 +63,8 @@ class Differentiation:
                 seeds.append((name, named(seed)))
             if loss:
                 seeds.append((loss, full(shape_of(named(loss)), self.options.loss_scaling, graph.types[loss].dtype)))
-            gradients = self.sweep.run(path, seeds, stops)
+            sweep = Sweep(self.paths, self.unsupported, self._call_rule, self.options.straight_through, self.custom.ops)
+            gradients = sweep.run(path, seeds, stops)
             totals = [gradients.total(name) or zero_gradient(named(name)) for name in required]
             return assemble(builder, provided, required, totals)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from engine.autodiff.accumulate import add, total, zero_gradient
 from engine.autodiff.history import History, keeps_its_shape, record
 from engine.autodiff.paths import Step
-from engine.autodiff.sweep import Contributions
+from engine.autodiff.recipes import Contributions
 from engine.autodiff.wiring import wiring_of
 from engine.build.control import inline, loop
 from engine.build.tensors import flip, move_axis, reshape, widened

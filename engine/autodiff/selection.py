@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
 
 from engine.autodiff.paths import REAL, Path, PathFinder
 from engine.autodiff.wiring import is_wired, wiring_of
 from engine.errors import Refused, quoted
+from engine.inspect import origins, weights
+from engine.ir.dims import is_named
 from engine.ir.graph import Graph
 from engine.ir.types import FLOATS
 from engine.rules import RULES
@@ -85,14 +86,13 @@ def _sources(graph: Graph, entries: list[str] | None) -> tuple[list[str], list[s
     if entries is None:
         return differentiable_inputs(graph), []
     patterns = {entry for entry in entries if "*" in entry and entry not in graph.types}
-    candidates = differentiable_inputs(graph) if patterns else []
+    candidates, aliases = (differentiable_inputs(graph), weights.other_names(graph)) if patterns else ([], {})
     sources, unmatched, taken = [], [], set(entries) - patterns
     for entry in entries:
         if entry not in patterns:
             sources.append(entry)
             continue
-        glob = entry.replace("[", "[[]").replace("?", "[?]")
-        matches = [name for name in candidates if fnmatchcase(name, glob)]
+        matches = [name for name in candidates if origins.matches(entry, [name, *aliases.get(name, ())])]
         sources += [name for name in matches if name not in taken]
         taken.update(matches)
         unmatched += [] if matches else [entry]
@@ -120,7 +120,7 @@ def _check_types(graph: Graph, sinks: Iterable[str], sources: Iterable[str], los
     if discrete := [name for name in sinks if graph.types[name].dtype not in REAL]:
         detail = f"Only float tensors have gradients, so none can be provided for {quoted(discrete)}."
         raise Refused("invalid_argument", detail, tensors=discrete)
-    if loss is not None and any(dim != 1 and str(dim) != "?" for dim in graph.types[loss].shape or ()):
+    if loss is not None and any(dim != 1 and is_named(dim) for dim in graph.types[loss].shape or ()):
         detail = (
             f"A loss has one element, but {quoted([loss])} is a {graph.types[loss]}. Reduce it, or use gradsProvided."
         )

@@ -4,10 +4,13 @@ The sweep alone prunes, sums and undoes broadcasting, so that a rule is only its
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from engine.autodiff.accumulate import Gradients
+from engine.autodiff.formulas import Formulas
 from engine.autodiff.paths import Path, PathFinder, Step
+from engine.autodiff.recipes import Contributions, Recipes
 from engine.autodiff.unsupported import Unsupported
 from engine.build.builder import current
 from engine.build.tensors import sum_to
@@ -17,11 +20,9 @@ from engine.ir.graph import Node, is_random, live_nodes
 from engine.ir.nodes import FAULTS, invalid_node
 from engine.ir.types import gradient_type
 from engine.rules import RULES
-from engine.rules.patterns import COMPOSITES, Matcher
+from engine.rules.patterns import COMPOSITES
 from engine.rules.registry import Lowering, Placed, Rule
 
-Contributions = Iterable[tuple[str, Value | Placed]]
-"""Gradients for a node's inputs, by tensor name."""
 CallRule = Callable[[Step, list[Value | None]], Contributions | None]
 """Differentiates a node that calls graphs or has a custom gradient. None for any other node."""
 
@@ -46,7 +47,8 @@ class Sweep:
         """Build the gradients of every tensor on `path`, in the current builder."""
         gradients, stopped, builder = Gradients(), set(stops), current()
         types = builder.types
-        matcher, exposed = Matcher(builder.producers, types), stopped | path.sources
+        recipes = Recipes(builder)
+        formulas = Formulas(builder, recipes, path.varied, stopped | path.sources)
         for name, seed in seeds:
             gradients.add(name, seed)
         for step in path.steps:
@@ -55,9 +57,15 @@ class Sweep:
             if not any(g):
                 continue
             try:
-                for name, gradient in (
-                    node.op in COMPOSITES and self._as_composite(node, g[0], matcher, exposed, path.varied)
-                ) or self._differentiate(step, g):
+                if node.op not in RULES or node.op in self.overridden:
+                    contributions = self._by_call_rule(step, g)
+                elif node.op in COMPOSITES and not self.overridden and (whole := formulas.gradient(node, g)):
+                    contributions = whole
+                elif node.graphs:
+                    contributions = self._by_rule(step, g)
+                else:
+                    contributions = recipes.apply(node, g, step.wanted, partial(self._by_rule, step, g))
+                for name, gradient in contributions:
                     if isinstance(gradient, Value) and gradient.type != types[name]:
                         gradient = retyped(gradient, gradient_type(types[name]))
                     gradients.add(name, gradient)
@@ -71,26 +79,15 @@ class Sweep:
                 raise invalid_node(node, [types[name] for name in node.inputs], fault) from fault
         return gradients
 
-    def _as_composite(
-        self, node: Node, g: Value | None, matcher: Matcher, exposed: set[str], varied: set[str]
-    ) -> Contributions | None:
-        """Pass the gradient of a recognised formula straight to its argument. The nodes inside get none from it."""
-        for entry, match in () if self.overridden else matcher.matches(node):
-            y, tensors = named(node.outputs[0]), {key: named(name) for key, name in match.names.items()}
-            x = tensors["x"]
-            whole = x.name in varied and x.type.shape == y.type.shape is not None and exposed.isdisjoint(match.inside)
-            if whole and (gradient := entry.gradient(g, y, **tensors)):
-                return [(x.name, gradient)]
-        return None
-
-    def _differentiate(self, step: Step, g: list[Value | None]) -> Contributions:
-        node = step.node
-        rule = RULES.get(node.op)
-        if rule is None or node.op in self.overridden:
-            current().finite = False
-            if (contributions := self.call_rule(step, g)) is not None:
-                return contributions
+    def _by_call_rule(self, step: Step, g: list[Value | None]) -> Contributions:
+        current().finite = False
+        if (contributions := self.call_rule(step, g)) is None:
             raise CannotDifferentiate("")
+        return contributions
+
+    def _by_rule(self, step: Step, g: list[Value | None]) -> Contributions:
+        node = step.node
+        rule = RULES[node.op]
         if rule.rounds and not self.straight_through:
             raise CannotDifferentiate(
                 "it rounds activations, so the true gradient is zero; "
@@ -104,7 +101,7 @@ class Sweep:
         result: Any = _apply(rule, node, g, inputs)
         if isinstance(result, Lowering):
             return self._through_lowering(result, step, g, inputs)
-        if result is None or isinstance(result, Value | Placed):
+        if result is None or isinstance(result, (Value, Placed)):
             result = (result,)
         contributions = []
         for position in step.wanted:

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
-from typing import Literal
+from typing import Any, Literal
 
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
-from engine.ir.graph import RANDOM_OPS, Graph, Node, live_nodes
+from engine.ir.graph import Graph, Node, live_nodes
 from engine.ir.inference import tensor_of
 from engine.ir.model import Model
-from engine.ir.types import ABSENT, INT64, Type
+from engine.ir.types import INT64, Shape, Type
+
+RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+VIEWS = RESHAPES | {"Transpose"}
 
 _current: ContextVar[Builder] = ContextVar("builder")
 current = _current.get
@@ -31,12 +34,17 @@ class Builder:
         self.helpers: dict[str, Node] = parent.helpers if parent else {}
         """Nodes for the forward graph, which gets those that turn out to be needed."""
         self.inputs: list[str] = []
+        self.merged: list[Node] = []
+        """Each node that was asked for again."""
         self.finite = False
         """Whether every gradient so far is finite wherever the outputs and their gradients are."""
         self.memo: dict[object, object] = {}
         """What was built once and can be used again, under any key."""
+        self.scalars: dict[tuple[float, int], Any] = {}
+        self.vectors: dict[Shape, str] = {}
         self._emitted: dict[tuple[str, tuple[str, ...], Attributes, int], Node] = {}
         self._constants: dict[Type, str] = {}
+        self._type_of = self.types.__getitem__
         self._known = model.inference.known
 
     @contextmanager
@@ -56,22 +64,30 @@ class Builder:
         self.types[name] = known
         return name
 
-    def emit(self, op: str, inputs: tuple[str, ...], attributes: Attributes = NO_ATTRIBUTES, outputs: int = 1) -> Node:
+    def emit(
+        self,
+        op: str,
+        inputs: tuple[str, ...],
+        attributes: Attributes = NO_ATTRIBUTES,
+        outputs: int = 1,
+        results: Sequence[Type] = (),
+    ) -> Node:
+        """Add a node, or find an equal one. Its output types are inferred unless `results` gives them."""
         key = (op, inputs, attributes, outputs)
         if (node := self._emitted.get(key)) is not None:
+            self.merged.append(node)
             return node
-        types = self.types
-        case = (op, attributes, tuple([types[name] for name in inputs]), outputs)
-        results = self._known.get(case) or self.model.inference(case)
+        if not results:
+            case = (op, attributes, tuple(map(self._type_of, inputs)), outputs)
+            results = self._known.get(case) or self.model.inference(case)
         if outputs == 1:
             name = next(self.model.names)
             node = self.producers[name] = Node(op, inputs, (name,), attributes)
-            types[name] = results[0]
+            self.types[name] = results[0]
             self.nodes.append(node)
         else:
             node = self.append(Node(op, inputs, (), attributes), results)
-        if op not in RANDOM_OPS:
-            self._emitted[key] = node
+        self._emitted[key] = node
         return node
 
     def append(self, node: Node, results: Sequence[Type]) -> Node:
@@ -131,16 +147,17 @@ class Builder:
     ) -> Graph:
         """The graph that computes `outputs`. Its last inputs are the tensors that it reads from outside."""
         nodes, _ = live_nodes(self.nodes, outputs)
-        defined = {"", *self.inputs, *[name for node in nodes for name in node.outputs]}
-        read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *outputs])
-        outside = [name for name in read if name not in defined]
+        made = [name for node in nodes for name in node.outputs]
+        defined = {"", *self.inputs, *made}
+        read = [name for node in nodes for name in node.inputs if name not in defined]
+        outside = dict.fromkeys([*read, *[name for name in outputs if name not in defined]])
         copied = {name: node for name in outside if (node := self._constant_node(name))}
         captured = [name for name in outside if name not in copied]
         if not self.parent:
             self._add_helpers(captured)
         nodes = [*copied.values(), *nodes]
-        names = [*self.inputs, *captured, *[name for node in nodes for name in node.outputs]]
-        types = {name: self.types[name] for name in names} | {"": ABSENT}
+        names = ["", *self.inputs, *captured, *copied, *made]
+        types = dict(zip(names, map(self._type_of, names)))
         return Graph(graph_id, kind, [*self.inputs, *captured], list(outputs), nodes, types, len(captured))
 
     def _constant_node(self, name: str) -> Node | None:

@@ -11,7 +11,7 @@ from typing import cast
 from engine.build.builder import Builder
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import shared_attributes
-from engine.ir.dims import Atom, Dim, Sym, atoms, broadcast, divide, maximum, minimum, of_atom
+from engine.ir.dims import Atom, Dim, Sym, atoms, broadcast, divide, is_named, maximum, minimum, of_atom
 from engine.ir.types import INT64, Type
 
 Source = tuple[str, int, bool]
@@ -21,19 +21,16 @@ OPERATORS: dict[object, str] = {divide: "Div", minimum: "Min", maximum: "Max"}
 
 
 def size_vector(builder: Builder, dims: tuple[Dim, ...]) -> str:
-    for dim in dims:
-        if not isinstance(dim, int):
-            break
-    else:
-        return builder.constant(Type(INT64, (len(dims),), dims))
-    if (name := builder.memo.get(dims)) is None:
-        if builder.parent and all(_is_known(builder.parent, dim) for dim in dims):
+    if (name := builder.vectors.get(dims)) is None:
+        if all(isinstance(dim, int) for dim in dims):
+            name = builder.constant(Type(INT64, (len(dims),), dims))
+        elif builder.parent and all(_is_known(builder.parent, dim) for dim in dims):
             name = size_vector(builder.parent, dims)
         else:
             name = _symbolic(builder, cast(Sym, dims[0])) if len(dims) == 1 else _joined(builder, dims)
             builder.types[name] = Type(INT64, (len(dims),), dims)
-        builder.memo[dims] = name
-    return cast(str, name)
+        builder.vectors[dims] = name
+    return name
 
 
 def _joined(builder: Builder, dims: tuple[Dim, ...]) -> str:
@@ -54,7 +51,7 @@ def _symbolic(builder: Builder, size: Sym) -> str:
     def one(dim: Dim) -> str:
         return size_vector(builder, (dim,))
 
-    computable = size.atom is None and all((of_atom(atom),) in builder.memo for atom in atoms(size))
+    computable = size.atom is None and all((of_atom(atom),) in builder.vectors for atom in atoms(size))
     if not computable and (source := _source(builder, size)):
         name, position, of_shape = source
         if of_shape:
@@ -94,7 +91,7 @@ class _Index:
         given = [(name, builder.types[name]) for name in builder.inputs]
         if not builder.parent:
             # A Loop that made no trip does not know its other sizes either, so only named sizes are believed.
-            given = [(name, known) for name, known in given if all(map(_is_named, known.shape or ()))]
+            given = [(name, known) for name, known in given if all(map(is_named, known.shape or ()))]
         self.pending: Iterator[tuple[str, Type]] = iter(
             given if builder.parent else [*given, *builder.forward.types.items()]
         )
@@ -109,10 +106,6 @@ class _Index:
             if size in self.sources:
                 break
         return self.sources.get(size)
-
-
-def _is_named(dim: Dim) -> bool:
-    return isinstance(dim, int) or bool(dim.name)
 
 
 def _source(builder: Builder, size: Sym) -> Source | None:

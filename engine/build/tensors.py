@@ -4,17 +4,17 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from engine.build.builder import current
+from engine.build.builder import RESHAPES, current
+from engine.build.sizes import size_vector
 from engine.build.value import Operand, Value, in_forward, named, op, retyped, scalar, several, vector
-from engine.ir.attributes import Attributes, make_attributes
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
 from engine.ir.dims import Dim, product
 from engine.ir.inference import tensor_of
-from engine.ir.types import BOOL, FLOAT, HALVES, INT64, Type, gradient_type
+from engine.ir.types import BOOL, FLOAT, HALVES, INT64, Shape, Type, gradient_type
 
 Axes = Sequence[int] | Value | None
 """None stands for every axis."""
 
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 END = 2**63 - 1
 
 
@@ -72,23 +72,29 @@ def indicator(condition: Value, like: Value) -> Value:
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
-    target = tuple(shape)
-    if x.type.shape == target:
+    target, name, known = tuple(shape), x.name, x.type
+    if known.shape == target:
         return x
     builder = current()
-    while (source := builder.producers.get(x.name)) and source.op in RESHAPES and x.name not in builder.forward.types:
-        x = named(source.inputs[0])
-        if x.type.shape == target:
-            return x
-    known = Type(x.type.dtype, target)
+    while (source := builder.producers.get(name)) and source.op in RESHAPES:
+        known = builder.types[name := source.inputs[0]]
+        if known.shape == target:
+            return Value(name, known)
+    sizes, attributes, result = _reshaping(known.dtype, known.shape, target)
+    results = [result] if known.value is None else []
+    name = builder.emit("Reshape", (name, size_vector(builder, sizes)), attributes, 1, results).outputs[0]
+    return Value(name, builder.types[name])
+
+
+@lru_cache(maxsize=1024)
+def _reshaping(dtype: int, shape: Shape | None, target: Shape) -> tuple[Shape, Attributes, Type]:
+    """Reshape can fill in one size, or copy sizes from its input: no arithmetic is needed then."""
     symbolic = [axis for axis, dim in enumerate(target) if not isinstance(dim, int)]
-    if 0 not in target:
-        # Reshape can fill in one size, or copy sizes from its input: no arithmetic is needed then.
-        if len(symbolic) <= 1:
-            return retyped(op.Reshape(x, [dim if isinstance(dim, int) else -1 for dim in target]), known)
-        if all((x.type.shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic):
-            return op.Reshape(x, [dim if isinstance(dim, int) else 0 for dim in target])
-    return op.Reshape(x, target, allowzero=1)
+    copied = all((shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic)
+    if 0 in target or (len(symbolic) > 1 and not copied):
+        return target, shared_attributes(allowzero=1), Type(dtype, target)
+    filler = -1 if len(symbolic) == 1 else 0
+    return tuple(dim if isinstance(dim, int) else filler for dim in target), NO_ATTRIBUTES, Type(dtype, target)
 
 
 def as_rows(x: Value) -> Value:
@@ -104,7 +110,7 @@ def reshape_like(x: Value, like: Value) -> Value:
 
 def transpose(x: Value, perm: Iterable[int]) -> Value:
     order = tuple(perm)
-    if (source := x.producer) and source.op == "Transpose" and (inner := source.attributes.get("perm")):
+    if (source := x.view) and source.op == "Transpose" and (inner := source.attributes.get("perm")):
         x, order = named(source.inputs[0]), tuple([inner[axis] for axis in order])
     if (shape := x.type.shape) is not None:
         moved = [axis for axis in order if shape[axis] != 1]

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from engine.build.builder import current
+from engine.build.builder import VIEWS, current
 from engine.build.sizes import size_vector
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
@@ -77,8 +77,10 @@ class Value:
         return self.type.constant
 
     @property
-    def producer(self) -> Node | None:
-        return current().producers.get(self.name)
+    def view(self) -> Node | None:
+        """The node that makes this tensor, if it only reshapes or transposes another."""
+        node = current().producers.get(self.name)
+        return node if node and node.op in VIEWS else None
 
     def cast(self, dtype: int) -> Value:
         return self if dtype == self.type.dtype else op.Cast(self, to=dtype)
@@ -152,11 +154,16 @@ def retyped(x: Value, known: Type) -> Value:
 def scalar(number: float | Dim, dtype: int) -> Value:
     if isinstance(number, Sym):
         return op.Squeeze(vector([number]), [0]).cast(dtype)
+    builder = current()
+    made: Value | None = builder.scalars.get((number, dtype))
+    if made is not None:
+        return made
     exact = float(number) if dtype in FLOATS else bool(number) if dtype == BOOL else int(number)
     if not dtype:
         raise CannotDifferentiate("its element type is unknown; declare custom operators' outputs in value_info")
     known = Type(dtype, (), (exact,))
-    return Value(current().constant(known), known)
+    made = builder.scalars[number, dtype] = Value(builder.constant(known), known)
+    return made
 
 
 def vector(dims: Sequence[Dim]) -> Value:
@@ -185,11 +192,9 @@ def _binary(op_type: str, a: Value, b: Operand) -> Value:
 def _input_name(op_type: str, argument: Argument, arguments: Sequence[Argument]) -> str:
     if argument is None:
         return ""
-    if isinstance(argument, Value):
-        return argument.name
-    if isinstance(argument, tuple | list | range):
+    if isinstance(argument, (tuple, list, range)):
         return size_vector(current(), tuple(argument))
-    assert not isinstance(argument, Sequence)
+    assert isinstance(argument, (int, float, Sym))
     peers = [x.dtype for x in arguments if isinstance(x, Value) and x.dtype != BOOL]
     like_peer = peers and (op_type in ELEMENTWISE or isinstance(argument, float))
     return scalar(argument, peers[0] if like_peer else BOOL if isinstance(argument, bool) else INT64).name
@@ -206,7 +211,7 @@ def _attributes(values: dict[str, Any]) -> Attributes:
     if not values:
         return NO_ATTRIBUTES
     for name, value in values.items():
-        if isinstance(value, list | range):
+        if isinstance(value, (list, range)):
             values[name] = tuple(value)
         elif isinstance(value, TensorProto):
             return make_attributes(**values)

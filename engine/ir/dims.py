@@ -47,10 +47,12 @@ class Atom:
 class Sym:
     """A size known only at run time."""
 
-    __slots__ = ("__weakref__", "terms")
+    __slots__ = ("__weakref__", "_products", "_sums", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
+        self._sums: dict[Dim, Dim] = {0: self}
+        self._products: dict[Dim, Dim] = {1: self}
 
     @property
     def atom(self) -> Atom | None:
@@ -73,14 +75,18 @@ class Sym:
         return self.name or "?"
 
     def __add__(self, other: Dim) -> Dim:
-        return _polynomial([*self.terms, *terms(other)])
+        if other not in self._sums:
+            self._sums[other] = _polynomial([*self.terms, *terms(other)])
+        return self._sums[other]
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
-        return _polynomial(
-            (tuple(sorted(left + right, key=_by_serial)), a * b) for left, a in self.terms for right, b in terms(other)
-        )
+        if other not in self._products:
+            self._products[other] = _polynomial(
+                (tuple(sorted(left + right, key=_by_serial)), a * b)
+                for left, a in self.terms
+                for right, b in terms(other)
+            )
+        return self._products[other]
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -151,6 +157,10 @@ def _apply(function: Callable[..., Dim], natural: bool, *args: Dim) -> Sym:
     return known
 
 
+def is_named(dim: Dim | None) -> bool:
+    return isinstance(dim, int) or bool(dim and dim.name)
+
+
 def is_natural(dim: Dim) -> bool:
     """Whether `dim` is proved not to be negative."""
     if isinstance(dim, int):
@@ -159,14 +169,8 @@ def is_natural(dim: Dim) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    static, symbolic = 1, []
+    result: Dim = 1
     for dim in dims:
-        if isinstance(dim, int):
-            static *= dim
-        else:
-            symbolic.append(dim)
-    result: Dim = static
-    for dim in symbolic:
         result = dim * result
     return result
 

@@ -54,8 +54,8 @@ class Node:
 
     def renamed(self, names: Mapping[str, str]) -> Node:
         """A copy for another graph, with `names` replaced."""
-        inputs = tuple([names.get(name, name) for name in self.inputs])
-        outputs = tuple([names.get(name, name) for name in self.outputs])
+        inputs = tuple(map(names.get, self.inputs, self.inputs))
+        outputs = tuple(map(names.get, self.outputs, self.outputs))
         return Node(self.op, inputs, outputs, self.attributes, self.graphs)
 
 
@@ -100,16 +100,14 @@ class Graph:
 
     def family(self) -> list[Graph]:
         """This graph and all that it calls at any depth, each once, callers before their callees."""
-        finished: dict[Graph, None] = {}
+        return list(reversed(self._callees_first({})))
 
-        def visit(graph: Graph) -> None:
-            for callee in reversed(list(graph.called())):
-                if callee not in finished:
-                    visit(callee)
-            finished[graph] = None
-
-        visit(self)
-        return list(reversed(finished))
+    def _callees_first(self, finished: dict[Graph, None]) -> dict[Graph, None]:
+        for callee in reversed(list(self.called())):
+            if callee not in finished:
+                callee._callees_first(finished)
+        finished[self] = None
+        return finished
 
 
 def is_random(node: Node, types: Mapping[str, Type]) -> bool:
@@ -132,11 +130,13 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node
     needed = set(outputs)
     kept = []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            kept.append(node)
-            needed.update(node.inputs)
-            needed.discard("")
+        for name in node.outputs:
+            if name in needed and name:
+                kept.append(node)
+                needed.update(node.inputs)
+                break
     kept.reverse()
+    needed.discard("")
     return kept, needed
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 
-from onnx import AttributeProto, FunctionProto, ModelProto, defs
+from onnx import AttributeProto, FunctionProto, ModelProto, ValueInfoProto, defs
 
 from engine.errors import Refused, invalid_graph, quoted
 from engine.ir.calls import CallReader
-from engine.ir.dims import Sym, symbol
+from engine.ir.dims import Sym, is_named, symbol
 from engine.ir.graph import Graph
 from engine.ir.inference import Inference
 from engine.ir.model import Model
@@ -148,12 +148,21 @@ def _read_main(reader: CallReader, source: ModelProto, required: Collection[str]
     def dim_named(name: str) -> Sym:
         return symbol() if name in NAMELESS else named(name)
 
+    types: dict[bytes, Type] = {}
+
+    def type_of(entry: ValueInfoProto) -> Type:
+        if (known := types.get(key := entry.type.SerializeToString())) is None:
+            known = with_symbols(type_from_proto(entry.type, dim_named))
+            if all(map(is_named, known.shape or ())):
+                types[key] = known
+        return known
+
     try:
         graph.inputs = [entry.name for entry in declared]
         declare(
             graph,
             graph.inputs,
-            input_types or [with_symbols(type_from_proto(e.type, dim_named)) for e in declared],
+            input_types or map(type_of, declared),
         )
         graph.weights, passed = classify(proto, required, overridable)
         graph.passed = dict.fromkeys(passed)

@@ -64,10 +64,11 @@ def dtype_name(dtype: int) -> str:
 
 
 def gradient_type(of: Type) -> Type:
-    """A gradient has its tensor's type, except that a quantized tensor's is float."""
-    if of.dtype in FLOATS or of.dtype == UNDEFINED:
-        return of.plain
-    return Type(FLOAT, of.shape, None, of.container)
+    """A gradient has its tensor's type. A quantized tensor's is float, and an optional's is its element's."""
+    real = of.dtype in FLOATS or of.dtype == UNDEFINED
+    if real and of.value is None and not of.container:
+        return of
+    return Type(of.dtype if real else FLOAT, of.shape, None, of.container.removeprefix("optional").strip())
 
 
 def common_type(a: Type, b: Type) -> Type:

@@ -105,9 +105,11 @@ def _resize_10(node: Rewrite) -> None:
     """ONNX Runtime rounds up along an axis that shrinks, and down along one that grows."""
     scales = node.types[1].constant
     _resize(node)
-    if "nearest_mode" in node.attributes and scales and min(scales) < 1:
-        if max(scales) > 1:
-            raise ValueError("no later opset can both shrink and grow as its nearest mode does")
+    if "nearest_mode" in node.attributes and (not scales or min(scales) < 1):
+        x, _, factors = node.inputs
+        one = node.constant(1, np.float32)
+        grown = node.prepend("Resize", x, "", node.prepend("Max", factors, one), **node.attributes)
+        node.inputs = [grown, "", node.prepend("Min", factors, one)]
         node.attributes["nearest_mode"] = "ceil"
 
 

@@ -33,7 +33,7 @@ def product_of(a: Value, b: Value, flip_a: int, flip_b: int, alpha: float = 1.0)
 
 
 def _untransposed(matrix: Value, flipped: int) -> tuple[Value, int]:
-    if (source := matrix.producer) and source.op == "Transpose" and source.attributes.get("perm", (1, 0)) == (1, 0):
+    if (source := matrix.view) and source.op == "Transpose" and source.attributes.get("perm", (1, 0)) == (1, 0):
         return named(source.inputs[0]), 1 - flipped
     return matrix, flipped
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from engine.build.builder import constant_node
+from engine.ir.attributes import shared_attributes
 from engine.ir.backward import Backward, Connection
 from engine.ir.graph import Node, is_random
 from engine.ir.model import Model
@@ -64,17 +65,25 @@ class _Recomputation:
         forward, producer = self.backward.forward, self.producers.get(fwd_id)
         node = constant_node(fwd_id, forward.types[fwd_id], forward, producer)
         if node or fwd_id not in self.obtainable:
-            if node or (producer and not is_random(node := producer, forward.types)):
+            if node := node or (None if self._is_drawn(fwd_id) else producer):
                 if missing := [name for name in node.inputs if name not in self.present]:
                     return missing
-                inputs = tuple([self.present[name] for name in node.inputs])
-                outputs = tuple([name and self._define(name) for name in node.outputs])
-                self.nodes.append(Node(node.op, inputs, outputs, node.attributes, node.graphs))
+                self.nodes.append(self._copy(node))
                 return []
             self.draws.append(fwd_id)
         self.backward.graph.inputs.append(self._define(fwd_id))
         self.backward.inputs.append(Connection(fwd_id, is_gradient=False))
         return []
+
+    def _copy(self, node: Node) -> Node:
+        inputs, attributes = tuple([self.present[name] for name in node.inputs]), node.attributes
+        if not _updates_statistics(node):
+            outputs = [name and self._define(name) for name in node.outputs]
+        else:
+            outputs = [self._define(node.outputs[0]), *(self.model.new_name("unused") for _ in node.outputs[1:])]
+            self.backward.graph.types.update(zip(outputs[1:], self.backward.forward.types_of(node.outputs[1:])))
+            attributes = shared_attributes(**attributes | {"momentum": 1.0})
+        return Node(node.op, inputs, tuple(outputs), attributes, node.graphs)
 
     def _define(self, fwd_id: str) -> str:
         """A name in the backward graph: the forward tensor's own, unless that is taken."""
@@ -85,4 +94,11 @@ class _Recomputation:
         return name
 
     def _is_drawn(self, fwd_id: str) -> bool:
-        return fwd_id in self.producers and is_random(self.producers[fwd_id], self.backward.forward.types)
+        if (node := self.producers.get(fwd_id)) is None:
+            return False
+        return is_random(node, self.backward.forward.types) or (_updates_statistics(node) and fwd_id != node.outputs[0])
+
+
+def _updates_statistics(node: Node) -> bool:
+    """ONNX Runtime moves the running statistics in place, so a copy of such a node must leave them as they are."""
+    return node.op == "BatchNormalization" and bool(node.attributes.get("training_mode"))

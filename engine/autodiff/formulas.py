@@ -1,0 +1,101 @@
+"""Recognises the formulas of rules/written_out.py in a forward graph."""
+
+from collections.abc import Container, Iterator
+from functools import partial
+from math import isclose
+from typing import NamedTuple
+
+from engine.autodiff.recipes import Contributions, Recipes
+from engine.build.builder import Builder
+from engine.build.value import Value, named
+from engine.ir.graph import Node
+from engine.ir.types import BFLOAT16, FLOAT16
+from engine.rules.patterns import COMPOSITES, EITHER, Composite, Pattern
+
+COMMUTATIVE = frozenset({"Add", "Mul"})
+PRECISION = {FLOAT16: 1e-3, BFLOAT16: 8e-3}
+"""How closely a constant must match. In other types, as closely as a float allows."""
+
+
+class Match(NamedTuple):
+    names: dict[str, str]
+    inside: tuple[str, ...]
+    """The tensors between `x` and the result."""
+
+
+class Formulas:
+    def __init__(self, builder: Builder, recipes: Recipes, varied: Container[str], exposed: set[str]) -> None:
+        """A formula that holds an `exposed` tensor, whose gradient is wanted or stopped, is not taken whole."""
+        self._producers, self._types = builder.producers, builder.types
+        self._recipes = recipes
+        self._varied = varied
+        self._exposed = exposed
+        self._candidates: dict[tuple[str, ...], list[Composite]] = {}
+
+    def gradient(self, node: Node, g: list[Value | None]) -> Contributions:
+        """If `node` ends a formula, the gradient of its argument. The nodes inside get none from it."""
+        types = self._types
+        for entry, (names, inside) in self._matches(node):
+            x, shape = names["x"], types[node.outputs[0]].shape
+            if x in self._varied and shape is not None and types[x].shape == shape and self._exposed.isdisjoint(inside):
+                makers = [maker for key, name in names.items() if key != "x" and (maker := self._producers.get(name))]
+                purpose = [entry.gradient, *names, *[(m.attributes, *map(types.get, m.inputs)) for m in makers]]
+                whole = Node(node.op, tuple(names.values()), node.outputs)
+                if contributions := self._recipes.apply(whole, g, purpose, partial(_apply, entry, g, node, names)):
+                    return contributions
+        return ()
+
+    def _matches(self, node: Node) -> Iterator[tuple[Composite, Match]]:
+        # Nearly every node is ruled out by the operators that feed it.
+        feeding = [source.op if (source := self._producers.get(name)) else "" for name in node.inputs]
+        if (candidates := self._candidates.get(key := (node.op, *feeding))) is None:
+            candidates = self._candidates[key] = [
+                entry
+                for entry in COMPOSITES[node.op]
+                if {"Cast", "Identity"}.intersection(feeding)
+                or all(part.op in ("", *feeding) for part in entry.pattern.operands if isinstance(part, Pattern))
+            ]
+        for entry in candidates:
+            if match := self._operands(entry.pattern, node, Match({}, ())):
+                yield entry, match
+
+    def _operands(self, pattern: Pattern, node: Node, so_far: Match) -> Match | None:
+        for inputs in (node.inputs, node.inputs[::-1]) if node.op in COMMUTATIVE else (node.inputs,):
+            match: Match | None = so_far
+            for operand, name in zip(pattern.operands, inputs):
+                if (match := self._tensor(operand, name, match or so_far)) is None:
+                    break
+            else:
+                return match
+        return None
+
+    def _tensor(self, pattern: Pattern | float, name: str, so_far: Match) -> Match | None:
+        names, inside = so_far
+        known = self._types[name]
+        if not isinstance(pattern, Pattern) or pattern.constant:
+            if known.value is None or len(known.value) != 1 or not isinstance(value := known.value[0], int | float):
+                return None
+            if isinstance(pattern, Pattern):
+                return Match(names | {pattern.name: name}, (*inside, name))
+            close = isclose(value, pattern, rel_tol=PRECISION.get(known.dtype, 2e-7))
+            return Match(names, (*inside, name)) if close else None
+        if pattern.op == EITHER:
+            return self._tensor(pattern.operands[0], name, so_far) or self._tensor(pattern.operands[1], name, so_far)
+        node = self._producers.get(name)
+        while node and node.op in ("Cast", "Identity") and self._types[node.inputs[0]].dtype == known.dtype:
+            inside += (name,)
+            node = self._producers.get(name := node.inputs[0])
+        if pattern.name in names:
+            return Match(names, inside) if names[pattern.name] == name else None
+        if pattern.op and (node is None or node.op != pattern.op):
+            return None
+        if pattern.name:
+            names = names | {pattern.name: name}
+        if node is None or not pattern.op:
+            return Match(names, inside)
+        return self._operands(pattern, node, Match(names, (*inside, name)))
+
+
+def _apply(entry: Composite, g: list[Value | None], node: Node, names: dict[str, str]) -> Contributions:
+    gradient = entry.gradient(g[0], named(node.outputs[0]), **{key: named(name) for key, name in names.items()})
+    return [(names["x"], gradient)] if gradient else []
