@@ -1,0 +1,99 @@
+"""The updates of torch.optim's SGD and AdamW, as nodes."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from engine.build.tensors import reduce_sum, widened
+from engine.build.value import Value, op, retyped
+from engine.errors import Refused
+from engine.ir.dims import symbol
+from engine.ir.types import DOUBLE, FLOAT, HALVES, Type
+from engine.training.extension import Extension
+from schemas.training import Optimizer, State
+
+STATE_NAME = re.compile(r"(.*\.(momentum|exp_avg|exp_avg_sq|remainder)|bias_correction[12])(_\d+)?", re.DOTALL)
+"""What the inputs that hold an optimizer's state are called."""
+
+_OWN_SETTINGS = {"sgd": {"momentum", "nesterov"}, "adamw": {"beta1", "beta2", "epsilon"}}
+
+
+def check_optimizer(settings: Optimizer) -> None:
+    for kind, own in _OWN_SETTINGS.items():
+        if kind != settings.type and (misplaced := sorted(own & settings.model_fields_set)):
+            raise Refused("invalid_argument", f"{settings.type} has no {' or '.join(misplaced)}: that is for {kind}.")
+    if settings.nesterov and not settings.momentum:
+        raise Refused("invalid_argument", "nesterov needs a momentum.")
+
+
+class Update:
+    """One step of an optimizer. `state` lists what it carries to the next."""
+
+    def __init__(self, extension: Extension, settings: Optimizer, weights: Sequence[Value]) -> None:
+        self.extension, self.settings, self.weights = extension, settings, weights
+        self.dtype = DOUBLE if any(weight.dtype == DOUBLE for weight in weights) else FLOAT
+        self.rate = extension.input("learning_rate", Type(self.dtype, ()), settings.learning_rate)
+        self.state: list[State] = []
+
+    def apply(self, gradients: Sequence[Value], loss_scaling: float) -> None:
+        gradients = [widened(g) / loss_scaling for g in gradients]
+        if self.settings.max_grad_norm is not None:
+            squares = op.Sum(*[reduce_sum(g * g).cast(self.dtype) for g in gradients])
+            factor = op.Min(self.settings.max_grad_norm / (op.Sqrt(squares) + 1e-6), 1.0)
+            gradients = [g * factor.cast(g.dtype) for g in gradients]
+        for weight, g in zip(self.weights, gradients):
+            self._list(weight, retyped(self._updated(weight, g), weight.type), "weight")
+        self.state.sort(key=lambda entry: entry.kind != "weight")
+
+    def _updated(self, weight: Value, g: Value) -> Value:
+        step = self._sgd if self.settings.type == "sgd" else self._adamw
+        if weight.dtype not in HALVES:
+            return step(weight.name, weight, g)
+        # Most updates are too small for 16 bits to hold, so what rounding loses is carried along.
+        remainder = self._new_state(f"{weight.name}.remainder", g)
+        exact = step(weight.name, widened(weight) + remainder, g)
+        rounded = exact.cast(weight.dtype)
+        self._list(remainder, exact - widened(rounded), "optimizer")
+        return rounded
+
+    def _sgd(self, name: str, w: Value, g: Value) -> Value:
+        momentum = self.settings.momentum
+        if self.settings.weight_decay:
+            g = g + w * self.settings.weight_decay
+        if momentum:
+            velocity = self._carried(f"{name}.momentum", w, lambda before: before * momentum + g)
+            g = g + velocity * momentum if self.settings.nesterov else velocity
+        return w - g * self.rate.cast(w.dtype)
+
+    def _adamw(self, name: str, w: Value, g: Value) -> Value:
+        settings = self.settings
+        mean = self._average(f"{name}.exp_avg", w, g, settings.beta1)
+        square = self._average(f"{name}.exp_avg_sq", w, g * g, settings.beta2)
+        first, second = self._corrections
+        step_size, root = (self.rate * op.Sqrt(second) / first).cast(w.dtype), op.Sqrt(second).cast(w.dtype)
+        if decay := 0.01 if settings.weight_decay is None else settings.weight_decay:
+            w = w * (1 - self.rate * decay).cast(w.dtype)
+        return w - mean * step_size / (op.Sqrt(square) + root * settings.epsilon)
+
+    @cached_property
+    def _corrections(self) -> list[Value]:
+        """1 - beta^t is the running average of ones. Kept so, it loses no digits in float32."""
+        betas = {"bias_correction1": self.settings.beta1, "bias_correction2": self.settings.beta2}
+        return [self._average(name, self.rate, 1.0, beta) for name, beta in betas.items()]
+
+    def _average(self, name: str, like: Value, sample: Value | float, beta: float) -> Value:
+        return self._carried(name, like, lambda before: before * beta + sample * (1 - beta))
+
+    def _carried(self, name: str, like: Value, advance: Callable[[Value], Value]) -> Value:
+        before = self._new_state(name, like)
+        after = retyped(advance(before), like.type.plain)
+        self._list(before, after, "optimizer")
+        return after
+
+    def _new_state(self, name: str, like: Value) -> Value:
+        """Its sizes are left open, so that one zero can be its default: the file does not grow with the state."""
+        return self.extension.input(name, Type(like.dtype, tuple(symbol() for _ in like.shape)), 0)
+
+    def _list(self, before: Value, after: Value, kind: str) -> None:
+        output = self.extension.keep(after, f"{before.name}.next")
+        self.state.append(State.model_validate({"input": before.name, "output": output, "kind": kind}))
