@@ -4,13 +4,47 @@ from typing import Any, Literal
 
 from schemas.base import Message
 
+Status = Literal["passed", "inconclusive", "failed"]
+
 
 class Verify(Message):
     backend: str = "simulator"
+    """Where the compiled graphs run. The finite differences are always taken on the simulator."""
     inputs: dict[str, Any] = {}
     """Forward inputs to check at. The rest are generated."""
 
 
+class GradientCheck(Message):
+    """One required gradient. The figures are those of the direction along which it did worst."""
+
+    fwd_id: str
+    status: Status
+    analytic: float | None = None
+    """The slope that the backward graph gives."""
+    numeric: float | None = None
+    """The slope that finite differences give."""
+    error: float | None = None
+    """Their difference, as a share of the slope's usual size."""
+    resolution: float | None = None
+    """The largest `error` that would have passed."""
+    note: str | None = None
+
+
+class OutputCheck(Message):
+    """One output of the stitched forward graph, against the model as it came."""
+
+    fwd_id: str
+    status: Status
+    error: float | None = None
+    """The largest difference, as a share of the largest value."""
+
+
 class Verification(Message):
     passed: bool
-    status: Literal["passed", "inconclusive", "failed"]
+    status: Status
+    detail: str
+    backend: str
+    dims: dict[str, int] = {}
+    """The sizes at which it was checked."""
+    tensors: list[GradientCheck] = []
+    outputs: list[OutputCheck] = []

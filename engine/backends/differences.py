@@ -1,0 +1,104 @@
+"""Finite differences along a direction, with an estimate of their own error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import hypot, inf, isfinite
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backends.reference import Function
+from engine.backends.step import Arrays
+from engine.backends.tensors import Array
+
+STEPS = tuple(0.25 / 4**level for level in range(11))
+"""As shares of the size of the elements that are moved."""
+
+
+class Slope(NamedTuple):
+    value: float
+    size: float
+    """What `value` would usually come to, given other seeds: its terms may happen to cancel."""
+    noise: float
+    """The error from rounding, curvature and kinks together."""
+    step: float
+
+    @property
+    def blur(self) -> float:
+        return self.noise / self.size if self.size and isfinite(self.noise) else inf
+
+
+def norm(array: Array) -> float:
+    return float(np.sqrt(np.sum(np.square(array, dtype=np.float64))))
+
+
+class Objective:
+    """The sum of the seeded outputs, whose gradient the backward graph claims to give."""
+
+    def __init__(self, function: Function, seeds: Arrays, epsilon: float) -> None:
+        self._function = function
+        self._seeds = seeds
+        self._epsilon = epsilon
+        self._level = 4
+        self._base = self._terms({})
+        self.magnitude = norm(self._base)
+        self.runs = 0
+
+    def slope(self, direction: Arrays, carried: float, sharp: float) -> Slope:
+        """At the step that shows it best, or the first that is `sharp`. The search starts where the last ended.
+
+        `carried` is the size of the moved tensors as the objective feels it: their rounding is noise too.
+        """
+        found = {self._level: self._at(direction, self._level, carried)}
+
+        def best() -> int:
+            return min(found, key=lambda level: (found[level].blur, level))
+
+        for way in (-1, 1):
+            level = self._level + way
+            # Until some step shows a slope at all, the next is no worse a guess.
+            while 0 <= level < len(STEPS) and found[best()].blur > sharp:
+                if level - way != best() and found[best()].blur < 0.1:
+                    break
+                found[level] = self._at(direction, level, carried)
+                level += way
+        if found[best()].blur < 0.1:
+            self._level = best()
+            return found[best()]
+        # No step shows a slope. The one with the least noise bounds it, unless larger steps left the linear range.
+        return min(found.values(), key=lambda slope: slope.noise if slope.size < self._rounding(slope, 64) else inf)
+
+    def is_flat(self, slope: Slope) -> bool:
+        """Whether the objective moved by no more than rounding."""
+        return max(slope.size, slope.noise) <= self._rounding(slope, 64)
+
+    def _rounding(self, slope: Slope, units: float) -> float:
+        return units * self._epsilon * self.magnitude / slope.step
+
+    def _at(self, direction: Arrays, level: int, carried: float) -> Slope:
+        step, point = STEPS[level], self._function.point
+        far_down, down, up, far_up = (
+            self._terms({name: np.asarray(point[name] + times * step * d) for name, d in direction.items()})
+            - self._base
+            for times in (-2, -1, 1, 2)
+        )
+        self.runs += 4
+        slopes = (up - down) / (2 * step)
+        # Both vanish where the objective is a parabola. At a kink the second is half the jump in slope.
+        odd = (far_up - far_down) / (4 * step) - slopes
+        even = (far_up + far_down - 4 * (up + down)) / (4 * step)
+        rounding = self._epsilon * hypot(self.magnitude, carried) / (2 * step)
+        noise = hypot(_size(odd), _size(even), rounding)
+        return Slope(float(slopes.sum()), _size(slopes), noise if isfinite(noise) else inf, step)
+
+    def _terms(self, moved: Mapping[str, Array]) -> Array:
+        outputs = self._function(moved)
+        if any(outputs[name].shape != seed.shape for name, seed in self._seeds.items()):
+            return np.full(sum(seed.size for seed in self._seeds.values()), np.nan)  # Its shape depends on data.
+        terms = [np.where(seed != 0, outputs[name], 0) * seed.astype(np.float64) for name, seed in self._seeds.items()]
+        return np.concatenate([np.ravel(term) for term in terms])
+
+
+def _size(terms: Array) -> float:
+    return max(norm(terms), abs(float(terms.sum())))

@@ -1,0 +1,71 @@
+"""The one interface to whatever runs graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Protocol
+
+from google.protobuf.message import EncodeError
+from onnx import ModelProto
+
+from engine.context import Context
+from engine.errors import GradstitchError, Refused, TooLarge, Unavailable, quoted
+from engine.formats.tensors import all_tensors, reference
+from schemas.backends import Abilities
+
+if TYPE_CHECKING:
+    from engine.backends.drivers import Program
+
+
+class Backend(Protocol):
+    def abilities(self) -> Abilities: ...
+
+    def load(self, model: ModelProto) -> Program: ...
+
+    def close(self) -> None: ...
+
+
+@contextmanager
+def open_backend(name: str, context: Context) -> Iterator[Backend]:
+    from engine.backends.simulator import Simulator
+
+    known = {"simulator": Simulator, **context.backends}
+    if name not in known:
+        detail = (
+            f"There is no backend {quoted([name])}. The backends are {quoted(known)}; "
+            "workers are named in GRADSTITCH_WORKERS, never by URL."
+        )
+        raise Refused("unknown_backend", detail, backends=list(known))
+    with closing(known[name]()) as backend:
+        yield backend
+
+
+def driver_error(code: str, detail: str) -> GradstitchError:
+    return (Unavailable if code == "backend_unavailable" else Refused)(code, detail)
+
+
+def check_self_contained(model: ModelProto) -> None:
+    """A runtime would open any file that a model names, so no such model reaches one."""
+    if absent := [tensor.name for tensor in all_tensors(model) if reference(tensor)]:
+        detail = (
+            f"The model cannot run: the weights {quoted(absent)} are only references to external data, and the "
+            "service opens no file that a model names. Send a model that holds its weights."
+        )
+        raise Refused("missing_external_data", detail, tensors=absent)
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    for nodes in bodies:
+        for node in nodes:
+            if node.op_type == "EPContext":
+                detail = "The model cannot run: its EPContext node stands for a compiled file, which is never opened."
+                raise Refused("missing_external_data", detail, nodes=[node.name])
+            bodies += [graph.node for a in node.attribute for graph in (a.g, *a.graphs) if graph.node]
+
+
+def runnable(model: ModelProto) -> tuple[bytes, list[str]]:
+    """What a driver takes: the model's bytes and the names of its outputs."""
+    check_self_contained(model)
+    try:
+        return model.SerializeToString(), list(dict.fromkeys(output.name for output in model.graph.output))
+    except EncodeError:
+        raise TooLarge("model_too_large", "A model must be under 2 GB, weights included, to run.") from None

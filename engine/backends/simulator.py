@@ -1,0 +1,41 @@
+"""The embedded backend: ONNX Runtime on the CPU. It gives a device's numbers, not its timing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from onnx import ModelProto
+
+from engine.backends.drivers import DriverError
+from engine.backends.drivers.onnx_runtime import OnnxRuntime
+from engine.backends.interface import driver_error, runnable
+from schemas.backends import Abilities
+
+if TYPE_CHECKING:
+    from engine.backends.drivers import Program
+
+
+class Simulator:
+    def __init__(self, memory_bytes: int | None = None) -> None:
+        self._driver = OnnxRuntime()
+        self._memory_bytes = memory_bytes
+
+    def abilities(self) -> Abilities:
+        return Abilities.model_validate(self._driver.abilities | {"memoryBytes": self._memory_bytes})
+
+    def load(self, model: ModelProto) -> Program:
+        with _our_errors():
+            return _our_errors()(self._driver.load(*runnable(model)))
+
+    def close(self) -> None:
+        pass
+
+
+@contextmanager
+def _our_errors() -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        raise driver_error(error.code, str(error)) from None

@@ -1,0 +1,275 @@
+"""`verify`: checks a compiled gradient against finite differences of the model as it came."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from engine.backends import judge
+from engine.backends.differences import Objective
+from engine.backends.interface import Backend, check_self_contained, open_backend
+from engine.backends.judge import Claim, Judge, Precision, draw_seeds, rounded
+from engine.backends.reference import Reference
+from engine.backends.samples import samples
+from engine.backends.step import Arrays, Step, as_main, check_memory, fed_inputs, sizes_in
+from engine.backends.tensors import Array, read_tensors
+from engine.compilation import Compilation, Reply
+from engine.context import Context
+from engine.cost.step import StepCost
+from engine.errors import Refused, quoted
+from engine.ir.graph import Graph, Node, is_random
+from engine.ir.read import read_model
+from engine.ir.types import DOUBLE, FLOAT, FLOATS, HALVES
+from engine.ir.write import write_model
+from engine.pipeline import compile_gradient
+from engine.rules import RULES
+from schemas.autodiff import AutodiffOptions
+from schemas.verify import GradientCheck, OutputCheck, Status, Verification, Verify
+
+_WORK = 3e12
+"""What the finite differences may cost, in the cost model's FLOPs. A limit on time would not be repeatable."""
+_WORK_PER_NODE = 3e5
+_FEWEST_RUNS = 160
+_STEPPED = frozenset({"Ceil", "Floor", "Round", "Sign"})
+
+
+class _Inconclusive(Exception):
+    """With the reason."""
+
+
+def compile_and_verify(
+    source: ModelProto,
+    options: AutodiffOptions,
+    context: Context,
+    compile_for_target: Callable[[ModelProto, AutodiffOptions, Context], Reply],
+) -> Reply:
+    reply = compile_for_target(source, options, context)
+    verification = reply["verification"] = verify(source, options, options.verify or Verify(), context)
+    if not verification["passed"]:
+        reply["warnings"].append(f"The verification is inconclusive. {verification['detail']}")
+    return reply
+
+
+def verify(source: ModelProto, options: AutodiffOptions, request: Verify, context: Context) -> dict[str, Any]:
+    """Compiling is repeatable, so this compiles the very graphs of the reply once more, and may change them."""
+    check_self_contained(source)
+    with context.stage("verify"), open_backend(request.backend, context) as backend, np.errstate(all="ignore"):
+        check = _Check(source, options, backend, replace(context, timings={}))
+        try:
+            status, detail = check.run(request)
+        except _Inconclusive as reason:
+            status, detail = "inconclusive", str(reason)
+    figures = {"backend": request.backend, "dims": check.dims, "tensors": check.tensors, "outputs": check.outputs}
+    verification = Verification.model_validate(
+        {"passed": status == "passed", "status": status, "detail": detail, **figures}
+    ).model_dump(exclude_none=True)
+    if status == "failed":
+        faulty = [entry.fwd_id for entry in (*check.outputs, *check.tensors) if entry.status == "failed"]
+        raise Refused("verification_failed", detail, tensors=faulty, verification=verification)
+    return verification
+
+
+class _Check:
+    def __init__(self, source: ModelProto, options: AutodiffOptions, backend: Backend, context: Context) -> None:
+        self._source, self._options, self._backend, self._context = source, options, backend, context
+        if options.target == "ipu":
+            from engine.passes.ipu import with_fixed_sizes
+
+            source = with_fixed_sizes(source, options.dims)
+        self._compilation: Compilation = compile_gradient(source, options, context)
+        self._pair = self._compilation.backward
+        self._graph = self._pair.forward
+        self._sinks = [options.loss] if options.loss else self._pair.provided
+        self._rng = np.random.default_rng(1)
+        self.dims: dict[str, int] = {}
+        self.tensors: list[GradientCheck] = []
+        self.outputs: list[OutputCheck] = []
+
+    def run(self, request: Verify) -> tuple[Status, str]:
+        graph, options = self._graph, self._options
+        expected = fed_inputs(graph) | {name: graph.types[name] for name in graph.passed}
+        given = read_tensors("verify.inputs", request.inputs, expected, ())
+        self._check_applies()
+        model, inputs = self._find_point(given)
+        self.dims = (options.dims if options.target == "ipu" else {}) | sizes_in(graph, inputs)
+
+        held = self._held()
+        activations = [name for name in self._pair.outputs if name not in expected and name not in graph.initializers]
+        gates = [node for node in graph.nodes if _is_gate(node, graph)]
+        anchors = [*self._sinks, *activations, *held, *(name for node in gates for name in _gate_parts(node))]
+        try:
+            step = Step(self._compilation, self._backend, inputs, anchors, for_ipu=options.target == "ipu")
+            if not all(isinstance(step.values[name], np.ndarray) for name in (*self._sinks, *activations)):
+                raise _Inconclusive("The gradients of sequences are not checked.")
+            seeds = draw_seeds({name: step.values[name] for name in self._sinks}, self._rng)
+            gradients = step.gradients(seeds)
+        except Refused as error:
+            if error.code != "execution_failed":
+                raise
+            return "failed", f"The model runs, but the compiled graphs do not. {error.detail}"
+        if options.loss:
+            seeds = {options.loss: np.full(seeds[options.loss].shape, options.loss_scaling)}
+
+        reference = Reference(model, inputs)
+        self._repeat_draws(reference, gates, held, step.values)
+        self._compare_outputs(reference, step)
+        if changed := [output.fwd_id for output in self.outputs if output.status == "failed"]:
+            return "failed", f"The stitched forward graph changes the outputs {quoted(changed)}."
+
+        precision = judge.HALF if reference.widen() else self._precision(step)
+        for node in gates:
+            if node.op == "Relu":
+                reference.gate(node.outputs[0], _gate_factor(node, step.values))
+        for name in held:
+            reference.pin(name, step.values[name])
+        self._compare_gradients(reference, step, seeds, gradients, precision)
+        return self._verdict()
+
+    def _check_applies(self) -> None:
+        if any(known.container for known in fed_inputs(self._graph).values()):
+            raise _Inconclusive("Inputs that are sequences or optionals cannot be generated.")
+        rounding = (node for graph in self._graph.family() for node in graph.nodes if node.op in RULES)
+        if self._options.straight_through and any(RULES[node.op].rounds for node in rounding):
+            raise _Inconclusive("A straight-through gradient is not the model's slope, so differences cannot show it.")
+
+    def _forms(self) -> Iterator[ModelProto]:
+        """The model as it came; failing that as it is read, which is tidier, and can give a called graph."""
+        if self._graph is self._compilation.model.main:
+            yield self._source
+        model = read_model(self._source, self._context.limits, root=self._options.fwd_graph_id)
+        graph = model.graph(self._options.fwd_graph_id)
+        yield write_model(model, as_main(graph, list(fed_inputs(graph)), graph.outputs))
+
+    def _find_point(self, given: Arrays) -> tuple[ModelProto, Arrays]:
+        """A form of the model and inputs for it, on which it runs and gives numbers."""
+        compiled, causes = self._compilation.model, []
+        for model in self._forms():
+            for inputs in samples(compiled, self._graph, self._options.dims, given):
+                check_memory(StepCost(compiled, self._pair, sizes_in(self._graph, inputs)), self._backend.abilities())
+                try:
+                    values = Reference(model, inputs).program(self._sinks)()
+                except Refused as error:
+                    causes.append(error.detail)
+                    continue
+                arrays = [value for value in values.values() if isinstance(value, np.ndarray)]
+                if not any(np.isnan(array).any() or (array.size and np.isinf(array).all()) for array in arrays):
+                    return model, inputs
+                causes.append("Its outputs are not finite.")
+        advice = "Give suitable ones in verify.inputs, or sizes in dims."
+        raise _Inconclusive(f"The model itself did not run on the inputs tried. {advice} {causes[0][:600]}")
+
+    def _held(self) -> list[str]:
+        """What must keep its value while other tensors move: stops, steps, whose slope is 0, and random draws."""
+        graph, made = self._graph, self._graph.producers()
+        names = [name for name in self._options.stop_gradients if name in made]
+        for node in graph.nodes:
+            to_integer = node.op == "Cast" and graph.types[node.inputs[0]].dtype in FLOATS
+            to_integer = to_integer and node.attributes["to"] not in FLOATS
+            if (
+                node.op in _STEPPED
+                or to_integer
+                or (not node.graphs and not _is_gate(node, graph) and _draws(node, graph))
+            ):
+                names += node.outputs[:1] if "::" not in node.op else ()
+        original = {name for node in self._source.graph.node for name in node.output}
+        return [name for name in dict.fromkeys(names) if name in original or name in self._options.stop_gradients]
+
+    def _repeat_draws(self, reference: Reference, gates: list[Node], held: list[str], values: Arrays) -> None:
+        """Make the reference use the draws that the compiled graph made."""
+        graph, made = self._graph, self._graph.producers()
+        for node in gates:
+            if node.op == "Dropout":
+                reference.gate(node.outputs[0], _gate_factor(node, values))
+        for name in held:
+            if _draws(made[name], graph) and not made[name].graphs and made[name].op != "Dropout":
+                reference.pin(name, values[name])
+
+    def _compare_outputs(self, reference: Reference, step: Step) -> None:
+        function = reference.program([*self._compilation.own_outputs, *self._sinks])
+        expected, again = function(), function()
+        tolerance = self._precision(step).passes
+        for name in expected:
+            if _distance(again[name], expected[name]) > 0:
+                raise _Inconclusive(f"{quoted([name])} depends on a random draw that cannot be repeated.")
+        for name in dict.fromkeys(self._compilation.own_outputs):
+            error = _distance(step.values[name], expected[name])
+            status = "passed" if error <= tolerance else "failed"
+            self.outputs.append(OutputCheck.model_validate({"fwdId": name, "status": status, "error": rounded(error)}))
+
+    def _precision(self, step: Step) -> Precision:
+        graphs = self._graph.family()
+        dtypes = {known.dtype for graph in graphs for known in graph.types.values() if known.value is None}
+        if dtypes & HALVES:
+            return judge.HALF
+        return judge.DOUBLE if DOUBLE in dtypes and FLOAT not in dtypes and not step.for_ipu else judge.SINGLE
+
+    def _compare_gradients(
+        self, reference: Reference, step: Step, seeds: Arrays, gradients: Arrays, precision: Precision
+    ) -> None:
+        claims, checks = [], {}
+        for name, gradient in gradients.items():
+            handle, value = reference.handle(name, step.values.get(name))
+            if gradient.shape == value.shape:
+                claims.append(Claim(name, handle, value, gradient))
+            else:
+                note = f"The gradient has shape {list(gradient.shape)}, and the tensor {list(value.shape)}."
+                checks[name] = GradientCheck.model_validate({"fwdId": name, "status": "failed", "note": note})
+        if not seeds:
+            raise _Inconclusive("No gradient is provided, so there is nothing to check.")
+        if claims:
+            objective = Objective(reference.program(seeds), seeds, min(precision.epsilon, judge.SINGLE.epsilon))
+            work = step.cost.forward.cost.work + _WORK_PER_NODE * len(step.cost.flat_forward.graph.nodes)
+            checks |= Judge(objective, precision, max(_FEWEST_RUNS, int(_WORK / (1 + work))), self._rng).check(claims)
+        self.tensors = [checks[name] for name in gradients]
+
+    def _verdict(self) -> tuple[Status, str]:
+        if wrong := [check.fwd_id for check in self.tensors if check.status == "failed"]:
+            return "failed", f"The gradient of {quoted(wrong)} does not match finite differences of the model."
+        if unclear := [check for check in self.tensors if check.status == "inconclusive"]:
+            names = quoted(check.fwd_id for check in unclear)
+            return (
+                "inconclusive",
+                f"{len(unclear)} of {len(self.tensors)} could not be judged: {names}. {unclear[0].note}",
+            )
+        if all((check.note or "").startswith(judge.ZERO) for check in self.tensors):
+            return "inconclusive", "Every gradient is zero at these inputs, which tests nothing. Give verify.inputs."
+        return "passed", "Every gradient matches finite differences, and the outputs are unchanged."
+
+
+def _draws(node: Node, graph: Graph) -> bool:
+    return is_random(node, graph.types)
+
+
+def _is_gate(node: Node, graph: Graph) -> bool:
+    """Relu and Dropout scale their input by a factor that is constant near the point. Held, it leaves no kink."""
+    if node.op == "Dropout":
+        return _draws(node, graph) and any(node.outputs[1:])
+    return node.op == "Relu" and graph.types[node.outputs[0]].dtype in FLOATS
+
+
+def _gate_parts(node: Node) -> list[str]:
+    return [name for name in (*node.outputs, *node.inputs[1:]) if name]
+
+
+def _gate_factor(node: Node, values: Arrays) -> Array:
+    output = values[node.outputs[0]]
+    if node.op == "Relu":
+        return np.asarray(output > 0, output.dtype)
+    _, ratio, training = node.inputs
+    gain = 1 / (1 - values[ratio].item() if ratio else 0.5) if values[training].item() else 1
+    return np.asarray(values[node.outputs[1]] * gain, output.dtype)
+
+
+def _distance(actual: Any, expected: Any) -> float:
+    """The largest difference, as a share of the largest finite value."""
+    if isinstance(expected, list):
+        return max(map(_distance, actual, expected), default=0) if len(actual) == len(expected) else np.inf
+    if not isinstance(expected, np.ndarray) or expected.dtype.kind != "f" or actual.shape != expected.shape:
+        return 0 if np.array_equal(actual, expected) else np.inf
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    gap = np.abs(actual.astype(np.float64) - expected)[~same].max(initial=0)
+    return float(np.nan_to_num(gap / np.abs(expected[np.isfinite(expected)]).max(initial=0), nan=np.inf)) if gap else 0

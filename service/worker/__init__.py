@@ -1,0 +1,1 @@
+"""`gradstitch worker`: an HTTP front, and one process that holds the device."""

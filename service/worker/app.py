@@ -1,0 +1,99 @@
+"""The worker's front: checks each packet, and hands it to the driver's process under the limits on time and memory."""
+
+import asyncio
+import json
+import math
+import subprocess
+from pathlib import Path
+from typing import IO, Any
+from zipfile import BadZipFile
+
+from fastapi import FastAPI, Request, Response
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+from pydantic import SecretStr
+
+from engine.backends.interface import check_self_contained, driver_error
+from engine.backends.packets import MEDIA_TYPE, Packet
+from engine.errors import Refused, TooLarge, Unreadable
+from schemas.backends import Abilities
+from schemas.base import Message
+from service.pool.pool import Pool
+from service.routes import ready
+from service.settings import Settings
+from service.web.base import base_app
+from service.web.uploads import receive_body, scratch_file
+
+
+class _Header(Message):
+    program: str
+    outputs: list[str]
+    tensors: dict[str, int | list[int]]
+
+
+def driver_command(python: str, driver: str, options: dict[str, Any], sessions: int, settings: Settings) -> list[str]:
+    configuration = {
+        "driver": driver,
+        "options": options,
+        "sessions": sessions,
+        "sessionBytes": settings.max_memory_bytes // 4,
+        "seconds": math.ceil(settings.max_seconds),
+    }
+    return [python, str(Path(__file__).with_name("child.py")), json.dumps(configuration)]
+
+
+def create_app(command: list[str], settings: Settings, token: SecretStr | None) -> FastAPI:
+    abilities = _try_driver(command)
+    pool = Pool(settings.model_copy(update={"processes": 1}), command, most_idle_bytes=settings.max_memory_bytes)
+    app = base_app("gradstitch worker", token, lifespan=lambda _: pool.running())
+    app.state.pool = pool
+    app.include_router(ready.router)
+
+    @app.get("/abilities", summary="The driver and its device")
+    async def describe() -> Abilities:
+        return abilities
+
+    @app.post("/run", summary="Run a model on tensors, all in one .npz file", response_class=Response)
+    async def run(request: Request) -> Response:
+        with pool.place(), scratch_file() as body, scratch_file() as reply:
+            await receive_body(request, body, settings)
+            await asyncio.to_thread(_check, body)
+            try:
+                await pool.perform(None, body, reply, request.is_disconnected)
+            except TooLarge as error:
+                raise Refused("out_of_memory", error.detail) from None
+            return Response(await asyncio.to_thread(_content, reply), media_type=MEDIA_TYPE)
+
+    return app
+
+
+def _try_driver(command: list[str]) -> Abilities:
+    """A driver that cannot start stops the worker at once, with the reason."""
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if result.returncode or not result.stdout:
+        cause = result.stderr.strip().rpartition("\n")[2].rpartition("DriverError: ")[2]
+        raise Refused("invalid_setting", f"The driver does not start under {command[0]}: {cause}")
+    return Abilities.model_validate_json(result.stdout.splitlines()[-1])
+
+
+def _check(body: IO[bytes]) -> None:
+    try:
+        packet = Packet(body)
+        _Header.model_validate(packet.header)
+        packet.tensors()
+        # PopART takes bytes that are no model for the name of a file.
+        if (data := packet.model()) and not (model := ModelProto.FromString(data)).HasField("graph"):
+            raise DecodeError
+    except (BadZipFile, DecodeError, EOFError, LookupError, ValueError):
+        raise Unreadable(
+            "unreadable_packet", "The body is not an .npz file of a header, tensors and a model."
+        ) from None
+    if data:
+        check_self_contained(model)
+
+
+def _content(reply: IO[bytes]) -> bytes:
+    if error := Packet(reply).header.get("error"):
+        raise driver_error(*error)
+    reply.seek(0)
+    return reply.read()
