@@ -79,7 +79,7 @@ def softmax_cross_entropy(
     reduction: str = "mean",
 ) -> Gradients:
     of_loss, of_logs = (*g, None)[:2]
-    labels = of_loss and Labels(of_loss, target, weights, ignore_index, reduction)
+    labels = Labels(of_loss, target, weights, ignore_index, reduction) if of_loss else None
 
     def of_scores() -> Value:
         probabilities = op.Softmax(widened(x), axis=1)
@@ -90,4 +90,4 @@ def softmax_cross_entropy(
             terms.append(widened(of_logs) - probabilities * reduce_sum(widened(of_logs), [1], keepdims=True))
         return sum(terms[1:], terms[0]).cast(x.dtype)
 
-    return of_scores, None, lambda: labels and labels.of_weights(op.LogSoftmax(x, axis=1), y[0])
+    return of_scores, None, lambda: labels.of_weights(op.LogSoftmax(x, axis=1), y[0]) if labels else None

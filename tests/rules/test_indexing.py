@@ -14,6 +14,13 @@ def gradients(model, feeds, seed, **settings):
     return run_pair(reply, feeds, {"y": np.asarray(seed, feeds["x"].dtype)}, **settings)[1]["x"]
 
 
+def by_reference(model, feeds, names):
+    """Gradients at opset 29, which ONNX Runtime does not load."""
+    joint = autodiff(parse(model, 29), gradsRequired=names, include=["jointGraph"])["jointGraph"]
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(joint).run([f"Gradient___{name}" for name in names], feeds)
+
+
 def operators(graph):
     return [node.op_type for node in graph.graph.node]
 
@@ -82,13 +89,17 @@ def test_determinant_of_a_large_matrix():
     np.testing.assert_allclose(actual, np.linalg.det(x) * x, atol=1e-4)
 
 
+def test_scattered_mean_counts_the_element_that_was_there():
+    model = """g (float[2] x, float[3] u) => (float[2] y) <int64[3] i = {0, -2, 1}>
+        { y = ScatterElements<reduction = "mean">(x, i, u) }"""
+    feeds = {"x": np.zeros(2, np.float32), "u": np.zeros(3, np.float32), "Gradient___y": np.float32([3, 8])}
+    assert [gradient.tolist() for gradient in by_reference(model, feeds, ["x", "u"])] == [[1, 4], [1, 1, 4]]
+
+
 def test_running_log_sum_exp_over_a_wide_range():
-    """ONNX Runtime has no kernel for it, so ONNX's reference runs the graph."""
-    model = parse("g (double[6] x) => (double[6] y) { y = LogCumSumExp(x) }", 29)
+    model = "g (double[6] x) => (double[6] y) { y = LogCumSumExp(x) }"
     x, g = np.array([-np.inf, -900, -899, 0, 800, 799]), np.array([0, 1, -2, 0, 3, -1.5])
-    joint = autodiff(model, gradsRequired=["x"], include=["jointGraph"])["jointGraph"]
-    with np.errstate(all="ignore"):
-        (actual,) = ReferenceEvaluator(joint).run(["Gradient___x"], {"x": x, "Gradient___y": g})
+    (actual,) = by_reference(model, {"x": x, "Gradient___y": g}, ["x"])
     y = np.logaddexp.accumulate(x)
     expected = [sum(g[j] * np.exp(x[i] - y[j]) for j in range(max(i, 1), 6)) for i in range(6)]
     np.testing.assert_allclose(actual, expected, atol=1e-9)
@@ -129,7 +140,8 @@ def test_resize_keeps_symbolic_sizes():
 )
 def test_no_regions_give_a_zero_gradient(op, regions):
     width, bins = (4, 1) if op == "RoiAlign" else (5, 2)
-    model = f"g (float[1, 2, 3, 3] x, float[r, {width}] rois, int64[r] images) => (float[r, 2, a, b] y) {{ y = {op}(x, {regions}) }}"
+    model = f"""g (float[1, 2, 3, 3] x, float[r, {width}] rois, int64[r] images) => (float[r, 2, a, b] y)
+        {{ y = {op}(x, {regions}) }}"""
     feeds = {
         "x": np.ones((1, 2, 3, 3), np.float32),
         "rois": np.zeros((0, width), np.float32),

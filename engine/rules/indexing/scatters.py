@@ -17,7 +17,7 @@ from engine.build.tensors import (
 from engine.build.value import Value, op
 from engine.errors import CannotDifferentiate
 from engine.ir.dims import product
-from engine.ir.types import INT64
+from engine.ir.types import FLOAT, INT64
 from engine.rules.indexing.adjoints import along, numbered
 from engine.rules.registry import Gradients, rule
 
@@ -108,6 +108,10 @@ def _scattered(g: Value, y: Value, x: Value, updates: Value, at: Places, reducti
             return lambda: at.write(g, zeros_like(updates), "none"), None, lambda: at.surviving(x, at.read(g))
         case "add":
             return g, None, lambda: at.read(g)
+        case "mean":
+            counts = at.write(full(shape_of(x), 1, FLOAT), full(shape_of(updates), 1, FLOAT), "add")
+            part = (widened(g) / counts.cast(widened(g).dtype)).cast(g.dtype)
+            return part, None, lambda: at.read(part)
         case "mul":
             return lambda: at.write(g, updates, "mul"), None, lambda: at.read(g) * _other_factors(x, updates, at)
         case "max" | "min":  # Those that tie share the gradient.

@@ -26,7 +26,8 @@ LONGEST_STEP = 16
 def sliced(
     g: Value, y: Value, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Gradient:
-    taken = x.type.shape and cuts(x.shape, starts.type, ends.type, axes and axes.type, steps and steps.type)
+    optional = (given.type if given else None for given in (axes, steps))
+    taken = x.type.shape and cuts(x.shape, starts.type, ends.type, *optional)
     if not taken:
         return uncopy(g, x, lambda positions: op.Slice(positions, starts, ends, axes, steps))
     margins: dict[int, tuple[Dim, Dim]] = {}

@@ -82,7 +82,10 @@ def _policy(settings: Attributes) -> str:
 
 
 def _may_be_skipped(scales: Value | None, settings: Attributes) -> bool:
-    """Whether a scale other than 1 may leave a size as it is. If all stay, ONNX Runtime only copies."""
+    """Whether a scale other than 1 may leave a size as it is.
+
+    ONNX Runtime only copies if all sizes stay; with antialiasing, it skips each axis whose size stays.
+    """
     if scales is None:
         return _policy(settings) != "stretch"
     return scales.constant is None or any(1 < scale < 2 for scale in scales.constant)
@@ -116,7 +119,9 @@ def _axes(
         if x.shape[index] == y.shape[index] if stretched else scale.constant == (1,):
             continue
         if _may_be_skipped(scales, settings):
-            scale = op.Where(reduce_sum(op.Abs(shape_of(y) - shape_of(x))) > 0, scale, 1.0)
+            growth = op.Abs(shape_of(y) - shape_of(x))
+            changed = op.Gather(growth, index) if settings.get("antialias") else reduce_sum(growth)
+            scale = op.Where(changed > 0, scale, 1.0)
         axes.append(axis := Axis(index, x.shape[index], y.shape[index], scale.cast(x.dtype)))
         if roi and _coordinates(settings) == CROP:  # Nor does ONNX Runtime crop an axis whose scale is 1.
             region = op.Gather(roi, [entry, entry + len(listed)]).cast(x.dtype)

@@ -39,6 +39,10 @@ CASES = [
     resize(IMAGE, sizes=[1, 2, 5, 3], mode="cubic", at="asymmetric"),
     resize(IMAGE, scales=[1, 1, 2, 0.8], mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5),
     resize(floats(1, 1, 3, 7), scales=[1, 1, 1.5, 0.45], mode="cubic", antialias=1),
+    resize(IMAGE, scales=[1, 1, 1.1, 1.2], mode="linear"),
+    resize(IMAGE, scales=[1, 1, 1.1, 2], mode="linear", antialias=1),
+    resize(IMAGE, scales=[1, 1, 1.1, 0.5], nearest_mode="floor"),
+    resize(IMAGE, sizes=[3, 2], axes=[2, 3], roi=[0.2, 0.1, 0.7, 0.8], mode="linear", at="tf_crop_and_resize"),
     Case("Upsample", IMAGE, fixed([1, 1, 2, 2]), mode="linear", opset=9),
     Case("Resize", IMAGE, fixed([1, 1, 1.7, 2.6]), opset=10),
     *(
