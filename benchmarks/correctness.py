@@ -8,7 +8,6 @@ import base64
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
@@ -19,7 +18,6 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from benchmarks import server
 from benchmarks.speed.tables import markdown
 from benchmarks.speed.workload import differentiate
 from benchmarks.zoo import EXPORTERS, FAMILIES, Export
@@ -28,6 +26,7 @@ from benchmarks.zoo.exporting import FURTHER
 from benchmarks.zoo.twin import Twin
 from tests.models.running import STRATEGIES, Pair, Session, session_options
 from tests.models.samples import Sample
+from tests.servers import serving
 
 MINILM = "minilm"
 MODELS = (*FAMILIES, MINILM, *FURTHER)
@@ -90,7 +89,7 @@ def check_export(export: Export) -> Row:
     return compare(label, twin, samples, lambda strategy: differentiate(data, stitchStrategy=strategy))
 
 
-def check_minilm(executable: Path) -> Row:
+def check_minilm() -> Row:
     """The published file, posted as it is with curl."""
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     module = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
@@ -103,12 +102,12 @@ def check_minilm(executable: Path) -> Row:
     twin = Twin(Architecture(module, inputs, {"length": 8}), onnx.load(path))
     samples = [twin.sample(batch=batch, length=length) for batch, length in ((1, 1), (1, 9), (3, 40), (32, 128))]
 
-    with server.serve(executable) as client:
+    with serving() as server:
 
         def post(strategy: str) -> dict[str, Any]:
             options = orjson.dumps({"stitchStrategy": strategy, "graphFormat": "onnx"}).decode()
             form = ["-F", f"fwdGraph=@{path}", "-F", f"options={options}"]
-            curl = ["curl", "-sS", "--fail", "--noproxy", "*", *form, str(client.base_url.join("/autodiff"))]
+            curl = ["curl", "-sS", "--fail", "--noproxy", "*", *form, f"{server.url}/autodiff"]
             reply = orjson.loads(subprocess.run(curl, check=True, stdout=subprocess.PIPE).stdout)
             for part in ("fwdGraph", "bwdGraph"):
                 reply[part] = onnx.load_from_string(base64.b64decode(reply[part]["data"]))
@@ -121,13 +120,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.correctness", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=EXPORTERS)
-    parser.add_argument("--gradstitch", type=Path, default=server.EXECUTABLE, help="the installed command")
     args = parser.parse_args()
     rows = []
     for name in args.models:
         print(f"checking {name}", file=sys.stderr)
         if name == MINILM:
-            rows.append(check_minilm(args.gradstitch))
+            rows.append(check_minilm())
         else:
             rows += [check_export(Export(name, "tiny", exporter)) for exporter in args.exporters]
     print("The largest error of any gradient, as a share of its tolerance:\n")

@@ -4,14 +4,13 @@ import argparse
 import os
 import platform
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 
-from benchmarks import server
-from benchmarks.speed import comparisons, latency, operators, scaling
+from benchmarks.speed import comparisons, latency, operators, product, scaling
 from benchmarks.speed.ort_training import OrtTraining, own_environment
 from benchmarks.speed.tables import Row
 from benchmarks.speed.timing import race
@@ -36,10 +35,9 @@ def arguments() -> argparse.Namespace:
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0])
-    add("--repeats", type=int, default=5, help="timed steps of each contender; compilations get twice as many")
+    add("--repeats", type=int, default=4, help="timed steps of each contender; compilations get twice as many")
     add("--no-peers", dest="peers", action="store_false", help="time gradstitch alone")
     add("--ort-python", type=Path, help="an interpreter with onnxruntime-training; default: one is set up")
-    add("--gradstitch", type=Path, default=server.EXECUTABLE, help="the installed command")
     add("--chart", type=Path, default=CACHE / "benchmarks.svg", help="where to write the chart")
     return parser.parse_args()
 
@@ -77,12 +75,11 @@ def main() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "torch", "onnx-ad"))
     machine = f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     print(f"{machine}, {packages}; the {args.exporter} exporter.\n")
-    with ExitStack() as stack:
-        client = stack.enter_context(server.serve(args.gradstitch)) if sections & {"http", "latency"} else None
+    with product.connection() if sections & {"http", "latency"} else nullcontext() as client:
         if sections & {"compile", "http", "step"}:
             compare(args, exports, client if "http" in sections else None)
         if "latency" in sections:
-            print(latency.report(client, args.gradstitch, exports[0], args.repeats))
+            print(latency.report(client, exports[0], args.repeats))
     if "scaling" in sections:
         print(scaling.report())
     if "profile" in sections:

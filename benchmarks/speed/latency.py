@@ -14,7 +14,7 @@ from benchmarks.speed.workload import compile_to_bytes
 from benchmarks.zoo import Export
 
 
-def report(client: httpx.Client, executable: Path, large: Export, repeats: int) -> str:
+def report(client: httpx.Client, large: Export, repeats: int) -> str:
     tiny, label = residual_network(NODES_A_BLOCK), f"{NODES_A_BLOCK} nodes"
     calls = {
         f"{label}, in process": lambda: timer(lambda: compile_to_bytes(tiny)),
@@ -24,10 +24,10 @@ def report(client: httpx.Client, executable: Path, large: Export, repeats: int) 
     with TemporaryDirectory() as folder:
         tiny_path = Path(folder, "tiny.onnx")
         tiny_path.write_bytes(tiny)
-        autodiff = partial(command, executable, "autodiff", "--out", Path(folder, "out"))
+        autodiff = partial(command, "autodiff", "--out", Path(folder, "out"))
         megabytes = large.path.stat().st_size / 1e6
         commands = {
-            "`gradstitch --help`": partial(command, executable, "--help"),
+            "`gradstitch --help`": partial(command, "--help"),
             f"`gradstitch autodiff`, {label}": partial(autodiff, tiny_path),
             f"`gradstitch autodiff`, {large.name} with {megabytes:.0f} MB of weights": partial(autodiff, large.path),
         }

@@ -1,8 +1,9 @@
-"""The installed product as a user meets it: a server and a command line. Times here are wall-clock."""
+"""The product as a user meets it: a server and a command line. Times here are wall-clock."""
 
 import base64
-import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,13 @@ import httpx
 import orjson
 
 from benchmarks.speed.timing import Timer, timer
+from tests.servers import gradstitch, serving
+
+
+@contextmanager
+def connection() -> Iterator[httpx.Client]:
+    with serving() as server, httpx.Client(base_url=server.url, timeout=300) as client:
+        yield client
 
 
 def round_trip(client: httpx.Client, model: bytes, **options: Any) -> Timer:
@@ -26,4 +34,4 @@ def round_trip(client: httpx.Client, model: bytes, **options: Any) -> Timer:
 
 
 def command(*arguments: str | Path) -> Timer:
-    return timer(lambda: subprocess.run(arguments, check=True, capture_output=True), time.perf_counter)
+    return timer(lambda: gradstitch(*arguments).check_returncode(), time.perf_counter)

@@ -101,7 +101,8 @@ def mixtral() -> Architecture:
     config = hf.MixtralConfig(
         **DECODER, num_key_value_heads=1, num_local_experts=4, experts_implementation="batched_mm"
     )
-    return text_model(hf.MixtralForCausalLM(config), tiny=True)
+    # The experts' weights are stacked, so they are drawn small, and the router would have little to decide.
+    return replace(text_model(hf.MixtralForCausalLM(config), tiny=True), gain=2.0)
 
 
 def gemma2() -> Architecture:
