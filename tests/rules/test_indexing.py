@@ -41,6 +41,11 @@ def test_half_precision_embedding_counts_past_2048(rows):
     assert gradients(model, feeds, np.ones((3000, 4)))[1].tolist() == [3000] * 4
 
 
+def test_gather_by_indices_of_unknown_rank():
+    model = "g (float[5, 2] x, int64[] i) => (float[] y) { y = Gather(x, i) }"
+    check_gradients(model, {"x": rng.normal(size=(5, 2)).astype(np.float32), "i": np.array([[1, -4], [0, 3]])})
+
+
 def test_slices_side_by_side_are_joined():
     model = """g (float[n, 5] x) => (float[n, 2] a, float[n, 2] b, float[n] c)
         <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4}, int64 last = {-1}>

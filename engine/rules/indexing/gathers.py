@@ -9,8 +9,10 @@ from engine.rules.registry import Gradient, Placed, rule
 
 @rule("Gather")
 def gather(g: Value, y: Value, x: Value, indices: Value, *, axis: int = 0) -> Gradient:
-    if x.type.shape is None or indices.type.shape is None:
+    if x.type.shape is None:
         return uncopy(g, x, lambda positions: op.Gather(positions, indices, axis=axis))
+    if indices.type.shape is None:
+        indices = op.Reshape(indices, [-1])
     axis %= x.rank
     size, count = x.shape[axis], product(indices.shape)
     slices = reshape(g, with_size(x.shape, axis, count))

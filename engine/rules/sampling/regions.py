@@ -10,7 +10,7 @@ from engine.build.tensors import (
     move_axis,
     only_where,
     reduce,
-    reduce_sum,
+    reshape,
     widened,
 )
 from engine.build.value import Value, op, scalar
@@ -67,10 +67,21 @@ def roi_align(
         indices, weights = linear_taps(op.Clip(points, 0, size - 1)).repeating_edges(size)
         weights = only_where(column((points >= -1) & (points <= size) & used[axis]), weights)
         taps.append(Taps(indices, weights / column(count) if mode == "avg" else weights))
-    values = neighbourhoods(widened(x), along(images, 0, RANK), taps)
+    images = along(images, 0, RANK)
+    if mode == "avg":
+        return move_axis(_weighted_sums(widened(x), images, *taps), -1, 1).cast(x.dtype)
     # ONNX's max mode takes the largest weighted neighbour, not the largest interpolated value.
-    pooled = reduce_sum(values, [3, 4, 5]) if mode == "avg" else _largest(values, used)
-    return move_axis(pooled, -1, 1).cast(x.dtype)
+    return move_axis(_largest(neighbourhoods(widened(x), images, taps), used), -1, 1).cast(x.dtype)
+
+
+def _weighted_sums(x: Value, images: Value, rows: Taps, columns: Taps) -> Value:
+    """Two matrix products, down and then across: their size does not grow with the number of samples."""
+    batch, channels, height, width = x.shape
+    regions, bins_down, bins_across = rows.indices.shape[0], rows.indices.shape[1], columns.indices.shape[2]
+    down = Taps(rows.indices + column(images) * height, rows.weights).matrix(batch * height, 3)
+    strips = down @ reshape(move_axis(x, 1, -1), (batch * height, width * channels))
+    across = reshape(columns.matrix(width, 3), (regions, 1, bins_across, width))
+    return across @ reshape(strips, (regions, bins_down, width, channels))
 
 
 @lowering("MaxRoiPool")

@@ -10,7 +10,6 @@ from engine.build.tensors import (
     reduce,
     reduce_sum,
     reshape,
-    scatter_add,
     shape_of,
     widened,
 )
@@ -194,7 +193,7 @@ def _reach(radius: int, scale: Value) -> int | Value:
 
 
 def _by_matrix(x: Value, axis: Axis, taps: Taps) -> Value:
-    matrix = scatter_add(full((axis.new, axis.old), 0, x.dtype), *taps, 1)
+    matrix = taps.matrix(axis.old)
     before, after = product(x.shape[: axis.index]), product(x.shape[axis.index + 1 :])
     if after == 1:
         result = op.Gemm(reshape(x, (before, axis.old)), matrix, transB=1)

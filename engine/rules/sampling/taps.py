@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.build.tensors import arange, concat, full, indicator, move_axis, only_where, reduce_sum, reshape
+from engine.build.tensors import (
+    arange,
+    concat,
+    full,
+    indicator,
+    move_axis,
+    only_where,
+    reduce_sum,
+    reshape,
+    scatter_add,
+)
 from engine.build.value import Value, op, vector
 from engine.ir.dims import Dim, product
 from engine.ir.types import INT64
@@ -22,6 +32,12 @@ class Taps(NamedTuple):
     def zero_outside(self, size: Dim) -> "Taps":
         inside = self.repeating_edges(size).indices
         return Taps(inside, only_where(op.Equal(inside, self.indices), self.weights))
+
+    def matrix(self, size: Dim, point_axes: int = 1) -> Value:
+        """A row of weights for each point. The axes after the first `point_axes` all count as taps."""
+        shape = product(self.indices.shape[:point_axes]), product(self.indices.shape[point_axes:])
+        indices, weights = (reshape(part, shape) for part in self)
+        return scatter_add(full((shape[0], size), 0, weights.dtype), indices, weights, 1)
 
     def normalized(self) -> "Taps":
         total = reduce_sum(self.weights, [-1], keepdims=True)
