@@ -3,14 +3,15 @@
 from collections.abc import Container, Mapping, Sequence
 from itertools import chain
 
-from engine.build.builder import RESHAPES, Builder
+from engine.build.builder import RESHAPES, VIEWS, Builder
 from engine.build.value import Value
 from engine.ir.backward import GRADIENT_PREFIX, Backward, Connection
 from engine.ir.graph import Graph, Node, unique
 from engine.ir.types import gradient_type
 from engine.stitch.recompute import recompute
 
-CHEAP_ON_WEIGHTS = frozenset({"Cast", "DequantizeLinear", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+DEQUANTIZERS = frozenset({"DequantizeLinear", "DequantizePacked", "Unpack"})
+CHEAP_ON_WEIGHTS = DEQUANTIZERS | VIEWS | {"Cast", "Identity"}
 
 
 def assemble(
@@ -79,5 +80,5 @@ def _is_form(producers: Mapping[str, Node], name: str, data: Container[str], dep
     if node.op not in CHEAP_ON_WEIGHTS or not depth:
         return node.op == "Constant"
     # What is dequantized is a weight even where it comes as an input, as in a function.
-    data = () if node.op == "DequantizeLinear" else data
+    data = () if node.op in DEQUANTIZERS else data
     return all(_is_form(producers, source, data, depth - 1) for source in node.inputs)

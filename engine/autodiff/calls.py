@@ -46,7 +46,10 @@ def if_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, Ba
 
         return build
 
-    return zip(names, if_else(named(node.inputs[0]), branch("then_branch"), branch("else_branch"))) if names else []
+    condition = named(node.inputs[0])
+    if condition.constant or not names:  # The other branch need not even fit the sizes.
+        return zip(names, branch("then_branch" if condition.constant == (True,) else "else_branch")())
+    return zip(names, if_else(condition, branch("then_branch"), branch("else_branch")))
 
 
 def _arguments(node: Node, g: list[Value | None], backward: Backward) -> list[Value]:

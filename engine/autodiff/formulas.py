@@ -53,7 +53,9 @@ class Formulas:
                 entry
                 for entry in COMPOSITES[node.op]
                 if {"Cast", "Identity"}.intersection(feeding)
-                or all(part.op in ("", *feeding) for part in entry.pattern.operands if isinstance(part, Pattern))
+                or all(
+                    part.op in ("", EITHER, *feeding) for part in entry.pattern.operands if isinstance(part, Pattern)
+                )
             ]
         for entry in candidates:
             if match := self._operands(entry.pattern, node, Match({}, ())):

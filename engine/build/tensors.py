@@ -165,6 +165,8 @@ def expand(x: Value, shape: Sequence[Dim]) -> Value:
     target = tuple(shape)
     if x.type.shape == target:
         return x
+    if 0 in target:  # ONNX Runtime's optimizer drops an Expand to size 0.
+        return full(target, 0, x.dtype)
     have = (1,) * len(target) + (x.type.shape or ())
     factors = [1 if dim == size else dim for dim, size in zip(target, have[len(have) - len(target) :])]
     return retyped(op.Expand(x, factors), Type(x.dtype, target))

@@ -170,6 +170,10 @@ def _read_main(reader: CallReader, source: ModelProto, required: Collection[str]
             if not graph.types[entry.name].dtype and entry.type.WhichOneof("value") in (None, "tensor_type"):
                 raise invalid_graph(f"The input {quoted([entry.name])} has no type.", tensors=[entry.name[:120]])
         read_initializers(graph, proto)
+        for entry in proto.input if overridable else ():
+            # What overrides an initializer need only fit the input's declaration.
+            if entry.name in overridable and (known := type_of(entry)).shape is not None:
+                graph.types[entry.name] = graph.types[entry.name]._replace(shape=known.shape)
     except FAULTS as fault:
         raise invalid_graph(f"An input or initializer is not valid: {explain(fault)}") from fault
     reader.read_nodes(graph, proto.node, opsets_of(source.opset_import).get("", BASE_OPSET))

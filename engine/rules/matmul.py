@@ -3,7 +3,7 @@
 from engine.build.tensors import as_rows, full, matrix_transpose, reshape, shape_of, sum_to, sum_to_shape
 from engine.build.value import Value, named, op
 from engine.ir.types import INT64
-from engine.rules.registry import EVERY, Gradients, rule
+from engine.rules.registry import EVERY, Gradients, Lowering, rule
 
 
 @rule("Gemm", wrt=EVERY)
@@ -18,7 +18,15 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Gradients:
+) -> Gradients | Lowering:
+    def batched(a: Value, b: Value, c: Value | None = None) -> Value:
+        left, right = (
+            matrix_transpose(x) if flipped and x.rank > 1 else x for x, flipped in ((a, transA), (b, transB))
+        )
+        return left @ right * alpha + (c * beta if c else 0)
+
+    if any(x.type.shape is not None and x.rank != 2 for x in (a, b)):  # Allowed from opset 29.
+        return Lowering(batched)
     return (
         lambda: product_of(b, g, transB, 1, alpha) if transA else product_of(g, b, 0, 1 - transB, alpha),
         lambda: product_of(g, a, 1, transA, alpha) if transB else product_of(a, g, 1 - transA, 0, alpha),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from engine.build.builder import current
 from engine.build.tensors import (
     Axes,
     element_count,
@@ -142,6 +143,7 @@ def sum_square(g: Value, y: Value, x: Value, over: Reduction) -> Value:
 
 @reduction("ReduceLogSum")
 def log_sum(g: Value, y: Value, x: Value, over: Reduction) -> Value:
+    current().finite = False
     return expand_like(g / over.sum(x), x)
 
 

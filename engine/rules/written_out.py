@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import pi, sqrt
 
 from engine.build.builder import current
-from engine.build.value import Value, named
+from engine.build.value import Value, named, op
 from engine.rules.activations import gelu, softmax, swish
 from engine.rules.layer_norm import standardized_gradient
 from engine.rules.patterns import Pattern, apply, composite
@@ -46,6 +46,13 @@ SOFTMAX = apply("Softmax", X).named("weights")
 def safe_softmax(g: Value, y: Value, x: Value, weights: Value) -> Value:
     """A row that is masked throughout gives zeros, and so gets zeros rather than NaN."""
     return softmax(g, y, x, axis=current().producers[weights.name].attributes.get("axis", -1))
+
+
+@composite(apply("Where", Pattern(name="hidden"), 0, SOFTMAX | apply("Cast", SOFTMAX)))
+def hidden_softmax(g: Value, y: Value, x: Value, weights: Value, hidden: Value) -> Value:
+    """The same, where the model finds such rows from its mask."""
+    finite = op.Where(op.IsNaN(weights), 0.0, weights)
+    return safe_softmax(op.Where(hidden, 0.0, g).cast(x.dtype), finite, x, weights)
 
 
 def _over_root_mean_square(x: Pattern) -> list[Pattern]:

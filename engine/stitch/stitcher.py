@@ -100,11 +100,11 @@ class AddFwdOutputs(Stitcher):
 
     def apply(self, backward: Backward, chosen: dict[str, Role]) -> None:
         forward = backward.forward
-        if chosen and forward.kind in ("branch", "body"):
+        if forward.kind in ("branch", "body"):
             raise Refused(
                 "unstitchable_input",
-                f"AddFwdOutputs cannot make {quoted(chosen)} outputs of the {forward.kind} {quoted([forward.id])}: "
-                "its call site cannot take more outputs. Use SafeAddFwdOutputs, which recomputes them.",
+                f"AddFwdOutputs cannot stitch the {forward.kind} {quoted([forward.id])}: its call site cannot take "
+                "more outputs. Use SafeAddFwdOutputs, which recomputes there.",
                 inputs=[
                     {"index": index, "name": name, "fwdId": connection.fwd_id, "type": connection.type}
                     for index, (name, connection) in enumerate(zip(backward.graph.inputs, backward.inputs))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine.errors import Refused
-from tests.support.gradients import STRATEGIES, assert_close, autodiff, check_gradients, run_pair
+from tests.support.gradients import STRATEGIES, assert_close, autodiff, check_gradients, run, run_pair
 
 
 def normal(*shape):
@@ -35,12 +35,23 @@ def test_a_branch_that_fits_only_other_sizes_is_accepted():
     model = """g (double[2,3] x) => (double[2,3] y) <int64[1] one = {1}> {
       s = Shape<start=1>(x)  c = Equal(s, one)  t = Reshape(x, s0)  s0 = Shape(x)
       y = If(c) <then_branch = yes () => (a) { a = Squeeze(t, one) }, else_branch = no () => (b) { b = Sin(t) }> }"""
-    assert autodiff(model)["bwdGraphInfo"]["expectedOutputs"] == [{"fwdId": "x", "type": "FwdGrad"}]
+    x = normal(2, 3)
+    assert_close(run(autodiff(model)["bwdGraph"], {"Gradient___y": x, "x": x}), {"Gradient___x": x * np.cos(x)}, 1e-12)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_branches_that_differ_in_rank(columns):
+    model = """g (double[2,K] x) => (y) <int64[1] one = {1}> {
+      s = Shape<start=1>(x)  c = Equal(s, one)  t = Sin(x)
+      r = If(c) <then_branch = yes () => (a) { a = Squeeze(t, one) }, else_branch = no () => (b) { b = Exp(t) }>
+      y = Mul(r, r) }"""
+    check_gradients(model, {"x": normal(2, columns)})
 
 
 RECURRENCE = """g (int64 n, double[N,2] h0, double[2,2] w, double[2] b) => (double[N,2] h, double[?,N,2] hs) {
-  h, hs = Loop(n, "", h0) <body = step (int64 i, bool ci, double[N,2] hi) => (bool co, double[N,2] ho, double[N,2] out) {
-    co = Identity(ci)  m = MatMul(hi, w)  k = Cast<to=11>(i)  t = Mul(b, k)  s = Add(m, t)  ho = Tanh(s)  out = Mul(ho, hi)
+  h, hs = Loop(n, "", h0) <body = step (int64 i, bool ci, double[N,2] hi) => (bool co, ho, double[N,2] out) {
+    co = Identity(ci)  m = MatMul(hi, w)  k = Cast<to=11>(i)  t = Mul(b, k)  s = Add(m, t)
+    ho = Tanh(s)  out = Mul(ho, hi)
   }>
 }"""
 
@@ -74,7 +85,8 @@ def test_while_loop_exits_early_or_never_starts(start):
 @pytest.mark.parametrize("trips", [0, 3])
 def test_carried_values_that_swap_pass_through_or_are_overwritten(trips):
     model = """g (int64 n, double[2] a, double[2] b, double[2] c, double[2] d, double[2] w) => (y, double[2] z) {
-      y, p, z, q = Loop(n, "", a, b, c, d) <body = step (int64 i, bool ci, ai, bi, ki, di) => (bool co, ao, bo, ko, do) {
+      y, p, z, q = Loop(n, "", a, b, c, d) <
+        body = step (int64 i, bool ci, ai, bi, ki, di) => (bool co, ao, bo, ko, do) {
         co = Identity(ci)  ao = Mul(bi, di)  bo = Sin(ai)  ko = Exp(w)  do = Identity(di) }> }"""
     check_gradients(model, {"n": np.array(trips)} | {name: normal(2) + i for i, name in enumerate("abcdw")})
 
@@ -111,7 +123,8 @@ def test_scan_axes_and_directions(layout):
 
 
 def test_if_within_loop_within_scan_within_function():
-    model = """g (double[2] x, double[3,2] xs, double[2] w) => (double[2] y) { t = local.F(x, xs, w)  y = local.F(t, xs, w) }
+    model = """g (double[2] x, double[3,2] xs, double[2] w) => (double[2] y) {
+      t = local.F(x, xs, w)  y = local.F(t, xs, w) }
     <domain: "local", opset_import: ["" : 18]>
     F (x, xs, w) => (y) {
       n = Constant<value_int=3>()  one = Constant<value_int=1>()

@@ -39,7 +39,8 @@ def test_attributes_and_types_give_specializations():
 
 
 def test_nested_shared_callees_overloads_and_older_opsets():
-    model = parse(f"""g (double[N,2] x) => (y) {{ a = local.Outer(x)  b = local.Inner(a)  c = local.Other(b)  y = Mul(a, c) }}
+    model = parse(f"""g (double[N,2] x) => (y) {{
+      a = local.Outer(x)  b = local.Inner(a)  c = local.Other(b)  y = Mul(a, c) }}
     {LOCAL} Outer (x) => (y) {{ t = local.Inner(x)  u = local.Inner(t)  y = Mul(t, u) }}
     <domain: "local", opset_import: ["" : 11]> Inner (x) => (y) {{
       m = ReduceMean<axes=[1]>(x)  s = Squeeze<axes=[1]>(m)  u = Unsqueeze<axes=[1]>(s)  e = Sin(u)  y = Mul(x, e) }}

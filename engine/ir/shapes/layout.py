@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto, checker
+from onnx import TensorProto, checker, defs
 
 from engine.ir.attributes import Attributes
 from engine.ir.dims import Dim, Sym, broadcast, divide, maximum, product
@@ -18,6 +18,7 @@ from engine.ir.shapes.registry import (
 )
 from engine.ir.types import FLOAT, INT64, MAX_TRACKED, Shape, Type, is_small, type_of_tensor
 
+CONSTANT_KINDS = {name: int(entry.type) for name, entry in defs.get_schema("Constant").attributes.items()}
 LITERAL_DTYPES = {"float": FLOAT, "int": INT64, "string": TensorProto.STRING}
 
 
@@ -26,6 +27,8 @@ def constant(attributes: Attributes, _: int) -> Type:
     if len(attributes) != 1:
         raise ValueError("it must have exactly one value")
     ((kind, value),) = attributes.items()
+    if attributes.protos[0].type != CONSTANT_KINDS.get(kind):
+        raise ValueError(f"its attribute {kind[:40]} is unknown or of the wrong type")
     if kind == "value":
         if value.data_location != TensorProto.EXTERNAL and not is_small(value.dims):
             checker.check_tensor(value)
