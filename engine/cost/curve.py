@@ -22,13 +22,13 @@ def curve(compilation: Compilation, options: PairOptions) -> list[dict[str, Any]
     model = compilation.model
     planner = Planner(model, StepCost(model, compilation.backward, options.dims), compilation.own_outputs)
     first, *others = planner.peak_plans
-    plans, least_saved, lowest_peak = [first], first.saved_bytes, planner.peak_bytes(first)
+    plans, least_saved, lowest = [first], first.saved_bytes, first
     for plan in others:
-        may_be_lower = plan.saved_bytes + planner.least_beside_saved < lowest_peak
-        if plan.saved_bytes < least_saved or (may_be_lower and planner.peak_bytes(plan) < lowest_peak):
+        if is_lower := planner.peaks_within(plan, planner.peak_bytes(lowest) - 1):
+            lowest = plan
+        if is_lower or plan.saved_bytes < least_saved:
             plans.append(plan)
-            least_saved, lowest_peak = min(least_saved, plan.saved_bytes), min(lowest_peak, planner.peak_bytes(plan))
-    lowest = min(plans, key=planner.peak_bytes)
+            least_saved = min(least_saved, plan.saved_bytes)
     shown = thinned(plans, MOST_POINTS - 1, lambda plan: plan.saved_bytes)
     return [
         {"extraFlops": planner.extra_flops(plan), "savedBytes": plan.saved_bytes, "peakBytes": planner.peak_bytes(plan)}

@@ -58,7 +58,13 @@ def _control_flow(node: Node, inputs: Sequence[Type], sizer: Sizer) -> tuple[Cos
 
 
 def peak(nodes: Sequence[Node], sizes: Mapping[str, int], outputs: Container[str], scratch: Mapping[Node, int]) -> int:
-    """The most bytes that `nodes` hold at once, run in order, if each tensor is freed after its last use."""
+    return max(live_bytes(nodes, sizes, outputs, scratch))
+
+
+def live_bytes(
+    nodes: Sequence[Node], sizes: Mapping[str, int], outputs: Container[str], scratch: Mapping[Node, int]
+) -> list[int]:
+    """What `nodes` hold while each one runs, and at the end, if each tensor is freed after its last use."""
     owner: dict[str, str] = {}
     last_use: dict[str, int] = {}
     changes = [0] * (len(nodes) + 1)
@@ -78,4 +84,4 @@ def peak(nodes: Sequence[Node], sizes: Mapping[str, int], outputs: Container[str
                 changes[step + 1] -= scratch[node]
     for name, step in last_use.items():
         changes[step + 1] -= sizes[name]
-    return max(accumulate(changes))
+    return list(accumulate(changes))

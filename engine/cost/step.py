@@ -12,6 +12,9 @@ from engine.ir.graph import Node
 from engine.ir.model import Model
 from engine.ir.types import gradient_type
 
+RECOMPUTED = "recomputed"
+"""Ends the name of a tensor that serves recomputation but has no counterpart in the forward graph."""
+
 
 class StepCost:
     """`called` are the backward graphs of the functions, which may hold recomputation too."""
@@ -22,12 +25,13 @@ class StepCost:
         self.dimensions = Dimensions(pair.forward, dims)
         sizer = Sizer(model.inference, self.dimensions.bound)
         self.forward = profile(self.flat_forward.graph, sizer)
+        self.guessed = list(sizer.guessed)
+        """The forward tensors and loops whose sizes depend on data."""
         taken = {
             name: gradient_type(self.forward.types[fwd_id]) if is_gradient else self.forward.types[fwd_id]
             for name, (fwd_id, is_gradient) in zip(pair.graph.inputs, pair.inputs)
         }
         self.backward = profile(self.flat_backward.graph, sizer, taken)
-        self.guessed = list(sizer.guessed)
         self.given = {*pair.forward.inputs, *pair.forward.passed}
         """Inputs and weights, which the caller holds whatever is saved."""
         self.results = [name for name, of in zip(pair.graph.outputs, pair.outputs) if of in self.given]
@@ -44,11 +48,15 @@ class StepCost:
     @cached_property
     def recomputation(self) -> Cost:
         """A recomputed node is told by its outputs, which keep their names from the forward graph."""
-        pairs = [(self.flat_forward.graph, self.flat_backward.graph), *((c.forward, c.graph) for c in self.called)]
+        pairs = [(self.flat_forward.graph, self.pair.graph), *((c.forward, c.graph) for c in self.called)]
         copies: set[Node] = set()
-        for forward, backward in [*pairs, (self.pair.forward, self.pair.graph)]:
-            made = {(name, node.op) for node in forward.nodes for name in node.outputs if name}
-            copies.update(node for node in backward.nodes for name in node.outputs if (name, node.op) in made)
+        for forward, backward in pairs:
+            copies.update(
+                node
+                for node in backward.nodes
+                for name in node.outputs
+                if name and (name in forward.types or name.endswith(RECOMPUTED))
+            )
         origins, costs = self.flat_backward.copied_from, self.backward.costs
         return total([costs[node] for node in costs if node in copies or not copies.isdisjoint(origins.get(node, ()))])
 

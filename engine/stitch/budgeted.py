@@ -1,13 +1,12 @@
 """The Budgeted stitcher: the best mix of saving and recomputing within a budget."""
 
-from collections.abc import Sequence
+from pydantic.alias_generators import to_snake
 
 from engine.cost.caveats import caveats
 from engine.cost.step import StepCost
 from engine.errors import Refused, quoted
 from engine.ir.amend import add_outputs
 from engine.ir.backward import Backward, Connection
-from engine.ir.graph import Node
 from engine.ir.model import Model
 from engine.stitch.budget.barriers import add_barriers
 from engine.stitch.budget.planner import Planner
@@ -42,8 +41,7 @@ class Budgeted(Stitcher):
             planner = Planner(self.model, step, list(backward.forward.outputs))
             self._carry_out(self._choose(planner), planner, backward)
         result = StepCost(self.model, backward, self.options.dims)
-        figure = {"extraFlops": "extra_flops", "savedBytes": "saved_bytes", "peakBytes": "peak_bytes"}[self.measure]
-        if (reached := getattr(result, figure)) > self.limit:
+        if (reached := getattr(result, to_snake(self.measure))) > self.limit:
             raise self._unmet(reached)
 
     def _choose(self, planner: Planner) -> Plan:
@@ -55,38 +53,32 @@ class Budgeted(Stitcher):
             if plan := next((plan for plan in planner.plans if plan.saved_bytes <= self.limit), None):
                 return plan
             raise self._unmet(min(plan.saved_bytes for plan in planner.plans))
-        for plan in planner.peak_plans:
-            if plan.saved_bytes + planner.least_beside_saved <= self.limit and planner.peak_bytes(plan) <= self.limit:
-                return plan
+        if plan := next((plan for plan in planner.peak_plans if planner.peaks_within(plan, self.limit)), None):
+            return plan
         raise self._unmet(planner.lowest_peak())
 
     def _carry_out(self, plan: Plan, planner: Planner, backward: Backward) -> None:
-        forward, graph = planner.forward, backward.graph
-        saved, nodes = planner.saved(plan), planner.schedule(plan)
+        saved, timeline, graph = planner.saved(plan), planner.timeline, backward.graph
         for name in saved:
             planner.step.flat_forward.expose(self.model, name)
         add_outputs(self.model, backward.forward, saved)
 
-        made = {"", *[name for node in nodes for name in node.outputs]}
-        read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *planner.backward.outputs])
-        outside = [name for name in read if name in forward.types and name not in made]
+        # A node that was read would be written back under its name, which another may have here.
+        nodes = [node.renamed({}) if node.proto else node for node in timeline.schedule(planner.recomputed(plan))]
+        made = dict.fromkeys(["", *[name for node in nodes for name in node.outputs]])
+        read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *timeline.graph.outputs])
+        outside = [name for name in read if name in planner.forward.types and name not in made]
         constants = {name: node for name in outside if (node := planner.constant(name))}
-        seeds = {name: c for name, c in zip(planner.backward.inputs, backward.inputs) if c.is_gradient}
+        seeds = {name: c for name, c in zip(timeline.graph.inputs, backward.inputs) if c.is_gradient}
         taken = seeds | {name: Connection(name, False) for name in outside if name not in constants}
+        types = timeline.graph.types | planner.forward.types
         graph.inputs, backward.inputs = list(taken), list(taken.values())
-        graph.outputs = planner.backward.outputs
-        graph.nodes = [*constants.values(), *_copies(nodes)]
-        known = planner.backward.types | forward.types
-        graph.types = {name: known[name] for name in (*taken, *constants, "", *[n for x in nodes for n in x.outputs])}
-        # PopART takes no computed shapes, and schedules for memory itself.
+        graph.nodes, graph.outputs = [*constants.values(), *nodes], timeline.graph.outputs
+        graph.types = {name: types[name] for name in (*taken, *constants, *made)}
+        # PopART takes no computed shapes, and does its own scheduling.
         if not (isinstance(self.options, AutodiffOptions) and self.options.target == "ipu"):
-            add_barriers(self.model, graph, planner.footprints, planner.peak_bytes(plan))
+            add_barriers(self.model, graph, timeline.footprints, planner.peak_at_least(plan))
 
     def _unmet(self, least: float) -> Refused:
         detail = f"The budget of {self.measure} {self.limit} cannot be met. The least that was found is {least}."
         return Refused("budget_unmet", detail, least={self.measure: least})
-
-
-def _copies(nodes: Sequence[Node]) -> list[Node]:
-    """A node that was read is written back as it is, under its name, which another may have."""
-    return [node.renamed({}) if node.proto else node for node in nodes]

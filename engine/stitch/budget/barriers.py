@@ -8,107 +8,110 @@ and the next stage's first nodes read their input through a Reshape to its own s
 
 from collections.abc import Mapping
 
-from engine.build.builder import constant_attributes
 from engine.cost.operators import SHAPE_READERS, VIEWS
-from engine.ir.attributes import NO_ATTRIBUTES, Attributes, shared_attributes
+from engine.ir.attributes import shared_attributes
 from engine.ir.dims import product
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
 from engine.ir.types import BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, Type
 
-STAGES_IN_A_PEAK = 4
+STAGES_IN_A_PEAK = 6
 """A stage allocates about this fraction of the peak, which bounds what its own order can add."""
+SMALLEST_STAGE = 2**16
+"""In bytes: below this, the order is not worth the added nodes."""
 _NEGLIGIBLE = 1 / 64
 """A tensor below this share of a stage is left to the runtime."""
 _SLICEABLE = frozenset({FLOAT, DOUBLE, FLOAT16, BOOL, INT32, INT64})
+_ALLOCATE_NOTHING = VIEWS | {"Constant"}
 _NOTHING = Type(INT64, (0,))
 
 
 def add_barriers(model: Model, graph: Graph, footprints: Mapping[str, int], peak_bytes: int) -> None:
-    _Stages(model, graph, footprints, max(1, peak_bytes // STAGES_IN_A_PEAK)).run()
+    _Stages(model, graph, footprints, max(SMALLEST_STAGE, peak_bytes // STAGES_IN_A_PEAK)).run()
 
 
 class _Stages:
     def __init__(self, model: Model, graph: Graph, footprints: Mapping[str, int], stage_bytes: int) -> None:
         self.model, self.graph, self.footprints, self.stage_bytes = model, graph, footprints, stage_bytes
         self.nodes: list[Node] = []
-        self.constants: dict[int, str] = {}
+        self.emitted: dict[object, str] = {}
         self.token = ""
-        """What the last stage ended in."""
-        self.held: dict[str, str] = {}
-        """Tensors that cannot be had before the token, each by the name under which that is so."""
-        self.loose: dict[str, Node] = {}
-        """The results of this stage that none of its nodes has read."""
+        """The empty vector that the last stage ended in."""
+        self.held: set[str] = set()
+        """The tensors that depend on the token."""
+        self.large: set[str] = set()
+        """The large tensors made so far, and their views."""
+        self.loose: dict[str, None] = {}
+        """The results that the next token has to wait for."""
 
     def run(self) -> None:
-        graph, footprints = self.graph, self.footprints
-        used = {*graph.outputs, *[name for node in graph.nodes for name in node.inputs]}
-        least = self.stage_bytes * _NEGLIGIBLE
-        allocated, large = 0, set[str]()
+        graph = self.graph
+        used = {*graph.outputs, *[name for node in graph.nodes for name in node.inputs]} - {""}
+        allocated = 0
         for node in graph.nodes:
-            made = 0 if node.op in VIEWS or node.op == "Constant" else sum([footprints[name] for name in node.outputs])
+            made = 0 if node.op in _ALLOCATE_NOTHING else sum([self.footprints[name] for name in node.outputs])
+            is_large = made > self.stage_bytes * _NEGLIGIBLE
             # A runtime folds a Transpose into the product after it, unless something comes between them.
-            if made > least and allocated >= self.stage_bytes and self.nodes[-1].op != "Transpose":
+            if is_large and allocated >= self.stage_bytes and self.loose and self.nodes[-1].op != "Transpose":
                 self._end_stage()
                 allocated = 0
             allocated += made
-            is_held = any(self.held.get(name) == name for name in node.inputs)
-            if self.token and not is_held and made > least:
-                node, is_held = self._hold_back(node)
+            if is_large and self.token and self.held.isdisjoint(node.inputs):
+                node = self._held_back(node)
             self.nodes.append(node)
-            results = [name for name in node.outputs if name and name in used]
-            if node.op in SHAPE_READERS:
-                continue  # With fixed sizes it is folded away, and orders nothing.
-            if is_held:
-                self.held.update(zip(results, results))
-            # Its place matters if it makes a large tensor, or keeps one alive by reading it.
-            if made > least or any(name in large or name in self.loose for name in node.inputs):
-                if made > least or (node.op in VIEWS and node.inputs[0] in large):
-                    large.update(results)
-                if result := next((name for name in results if self._is_plain(name)), None):
-                    for name in node.inputs:
-                        self.loose.pop(name, None)
-                    self.loose[result] = node
+            if node.op not in SHAPE_READERS:  # With fixed sizes it is folded away, and orders nothing.
+                self._note(node, [name for name in node.outputs if name in used], is_large)
         graph.nodes = self.nodes
 
-    def _end_stage(self) -> None:
-        parts = [self.token] if self.token else []
-        for name in self.loose:
-            dtype = self.graph.types[name].dtype
-            flat = self._emit(
-                "Reshape", (name, self._vector(-1)), Type(dtype, (product(self.graph.types[name].shape or ()),))
-            )
-            empty = self._emit("Slice", (flat, self._vector(0), self._vector(0)), Type(dtype, (0,)))
-            parts.append(self._emit("Cast", (empty,), _NOTHING, shared_attributes(to=INT64)))
-        if self.loose:
-            self.token = self._emit("Concat", tuple(parts), _NOTHING, shared_attributes(axis=0))
-            self.held, self.loose = {}, {}
+    def _note(self, node: Node, results: list[str], is_large: bool) -> None:
+        if not self.held.isdisjoint(node.inputs):
+            self.held.update(results)
+        if is_large or (node.op in VIEWS and node.inputs[0] in self.large):
+            self.large.update(results)
+        # Its place matters if it makes a large tensor, or keeps one alive by reading it.
+        matters = is_large or any(name in self.large or name in self.loose for name in node.inputs)
+        if matters and (result := next(filter(self._is_plain, results), None)):
+            for name in node.inputs:
+                self.loose.pop(name, None)
+            self.loose[result] = None
 
-    def _hold_back(self, node: Node) -> tuple[Node, bool]:
+    def _end_stage(self) -> None:
+        by_dtype: dict[int, list[str]] = {}
+        for name in self.loose:
+            dtype, shape, *_ = self.graph.types[name]
+            flat = self._emit("Reshape", (name, self._vector(-1)), Type(dtype, (product(shape or ()),)))
+            empty = self._emit("Slice", (flat, self._vector(0), self._vector(0)), Type(dtype, (0,)))
+            by_dtype.setdefault(dtype, []).append(empty)
+        parts = [self._emit("Cast", (self._joined(*names),), _NOTHING, to=INT64) for names in by_dtype.values()]
+        self.token = self._joined(*parts, *[self.token] * bool(self.token))
+        self.held, self.loose = set(), {}
+
+    def _held_back(self, node: Node) -> Node:
         candidates = [name for name in node.inputs if name and self.footprints[name] and self._is_plain(name)]
         if not candidates:
-            return node, False
+            return node
         name = max(candidates, key=self.footprints.__getitem__)
-        if name not in self.held:
-            known = self.graph.types[name]
-            vector = Type(INT64, (len(known.shape or ()),))
-            shape = self._emit("Shape", (name,), vector)
-            late = self._emit("Concat", (shape, self.token), vector, shared_attributes(axis=0))
-            self.held[name] = self._emit("Reshape", (name, late), known, shared_attributes(allowzero=1))
-        return node.renamed({name: self.held[name]}), True
+        known = self.graph.types[name].plain
+        # To Reshape, a zero means the size that the axis has.
+        same_shape = self._joined(self._vector(*[0] * len(known.shape)), self.token) if known.shape else self.token
+        self.held.add(late := self._emit("Reshape", (name, same_shape), known))
+        if name in self.large:
+            self.large.add(late)
+        return node.renamed({name: late})
 
     def _is_plain(self, name: str) -> bool:
         known = self.graph.types[name]
         return known.dtype in _SLICEABLE and not known.container and known.shape is not None
 
-    def _vector(self, value: int) -> str:
-        if value not in self.constants:
-            known = Type(INT64, (1,), (value,))
-            self.constants[value] = self._emit("Constant", (), known, constant_attributes(known))
-        return self.constants[value]
+    def _joined(self, first: str, *empty: str) -> str:
+        return self._emit("Concat", (first, *empty), self.graph.types[first].plain, axis=0) if empty else first
 
-    def _emit(self, op: str, inputs: tuple[str, ...], known: Type, attributes: Attributes = NO_ATTRIBUTES) -> str:
-        name = self.model.new_name("barrier")
-        self.nodes.append(Node(op, inputs, (name,), attributes))
-        self.graph.types[name] = known
+    def _vector(self, *values: int) -> str:
+        return self._emit("Constant", (), Type(INT64, (len(values),), values), value_ints=values)
+
+    def _emit(self, op: str, inputs: tuple[str, ...], known: Type, **attributes: object) -> str:
+        if (name := self.emitted.get(key := (op, inputs, known))) is None:
+            name = self.emitted[key] = self.model.new_name("barrier")
+            self.nodes.append(Node(op, inputs, (name,), shared_attributes(**attributes)))
+            self.graph.types[name] = known
         return name

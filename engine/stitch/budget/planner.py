@@ -1,150 +1,135 @@
-"""Chooses what a backward graph recomputes, and where."""
+"""Turns a pair of graphs into a `Problem`, and puts figures to its plans."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from math import log
+from functools import cache, cached_property
+from math import log2
 
 from engine.build.builder import constant_node
 from engine.cost.operators import SHAPE_READERS, total
 from engine.cost.profile import peak
 from engine.cost.sizes import size_in_bytes
-from engine.cost.step import StepCost
-from engine.ir.graph import Node, is_random, live_nodes
+from engine.cost.step import RECOMPUTED, StepCost
+from engine.ir.graph import Graph, Node, is_random, live_nodes
 from engine.ir.model import Model
 from engine.stitch.budget.cuts import best_at_some_price
+from engine.stitch.budget.dropout import with_dropouts_split
 from engine.stitch.budget.plans import segmented, steps_between
 from engine.stitch.budget.problem import Plan, Problem
+from engine.stitch.budget.timeline import Timeline
 
 SMALL_GRAPH, SMALL_SEARCH = 64, 1024
 """With at most so many nodes and so many plans, every plan is tried."""
-SIMULATED_NODES = 300_000
-"""About how many nodes may be stepped through in search of a peak."""
+SIMULATED_NODES = 120_000
+"""About how many forward nodes may be stepped through in search of a peak."""
 
 
 class Planner:
-    """Works on both graphs with their calls expanded and in one namespace, the forward graph's."""
+    """Works on both graphs with their calls expanded, and in one namespace: the forward graph's."""
 
     def __init__(self, model: Model, step: StepCost, own_outputs: Sequence[str]) -> None:
         self.step, self.own_outputs = step, own_outputs
-        self.forward = forward = step.flat_forward.graph
-        source = step.flat_backward.graph
-        names = {name: c.fwd_id for name, c in zip(source.inputs, step.pair.inputs) if not c.is_gradient}
-        names |= {
-            name: model.new_name(name) for name in source.types if name in forward.types and name not in names and name
-        }
-        changed = {name for name, new in names.items() if new != name}
-        self.backward = replace(
-            source,
-            inputs=[names.get(name, name) for name in source.inputs],
-            outputs=[names.get(name, name) for name in source.outputs],
-            nodes=[n if changed.isdisjoint(n.inputs + n.outputs) else n.renamed(names) for n in source.nodes],
-            types={names.get(name, name): known for name, known in source.types.items()},
-        )
-        self.footprints = {names.get(name, name): size for name, size in step.backward.footprints.items()}
-        self.footprints |= step.forward.footprints | {names.get(name, name): 0 for name in step.results}
-        self.scratch = step.forward.scratch | {
-            node: step.backward.scratch[old] for node, old in zip(self.backward.nodes, source.nodes) if node.graphs
-        }
+        self.forward = step.flat_forward.graph
         self.whole_step = total([step.forward.cost, step.backward.cost])
-        self.constants: dict[str, Node | None] = {}
-        """The forward tensors that need no saving and no computing, with their producers."""
+        self.constants: dict[str, Node | None] = {n: None for n in self.forward.initializers if n not in step.given}
+        """The forward tensors that need neither saving nor computing, with their producers."""
         self.nodes, self.tensors, self.problem = self._problem(model)
-        self._peaks: dict[tuple[int, int], int] = {}
+        self.timeline = self._timeline(model)
+        self.seed_bytes = step.bytes_of(step.pair.provided)
+        self.peak_bytes, self.peak_at_least = cache(self._peak_bytes), cache(self._peak_at_least)
 
     def _problem(self, model: Model) -> tuple[list[Node], list[str], Problem]:
-        forward, step = self.forward, self.step
-        self.constants.update((name, None) for name in forward.initializers if name not in step.given)
+        types, step = self.forward.types, self.step
+        costs = dict(with_dropouts_split(model, self.forward, step.forward))
         computing = []
-        for node in forward.nodes:
-            if node.op == "Constant" or all(
-                forward.types[name].constant is not None and not forward.types[name].container for name in node.outputs
-            ):
+        for node in costs:
+            known = self.forward.types_of(node.outputs)
+            if node.op == "Constant" or all(x.constant is not None and not x.container for x in known):
                 self.constants.update(dict.fromkeys(node.outputs, node))
             else:
                 computing.append(node)
         nodes, needed = live_nodes(computing, step.saved)
-        made = [(name, at) for at, node in enumerate(nodes) for name in node.outputs if name in needed]
-        numbers = {name: number for number, (name, _) in enumerate(made)}
+        made = {name: at for at, node in enumerate(nodes) for name in node.outputs if name in needed}
+        numbers = {name: number for number, name in enumerate(made)}
         asked = set(step.saved)
         problem = Problem(
             asked=[numbers[name] for name in step.saved if name in numbers],
-            producer=[at for _, at in made],
-            size=[size_in_bytes(step.forward.types[name]) for name in numbers],
-            savable=[name in asked or self._can_be_declared(name) for name in numbers],
+            producer=list(made.values()),
+            size=[size_in_bytes(step.forward.types[name]) for name in made],
+            savable=[name in asked or self._can_be_an_output(name) for name in made],
             inputs=[[numbers[name] for name in dict.fromkeys(node.inputs) if name in numbers] for node in nodes],
             outputs=[[numbers[name] for name in node.outputs if name in numbers] for node in nodes],
-            costs=[step.forward.costs[node] for node in nodes],
-            random=[is_random(node, forward.types) for node in nodes],
+            costs=[costs[node] for node in nodes],
+            random=[is_random(node, types) for node in nodes],
             # A shape is tiny, and may be needed long before its tensor. A custom operator's cost is unknown.
             last_resort=[node.op in SHAPE_READERS or node.op in model.custom_ops for node in nodes],
         )
-        return nodes, list(numbers), problem
+        return nodes, list(made), problem
 
-    def _can_be_declared(self, name: str) -> bool:
+    def _can_be_an_output(self, name: str) -> bool:
         known = self.forward.types[name]
-        return bool(known.dtype) and known.shape is not None and not known.container
+        return bool(known.dtype) and known.shape is not None and not known.container and not name.endswith(RECOMPUTED)
 
-    def extra_flops(self, plan: Plan) -> float:
-        return plan.cost.share_of(self.whole_step)
-
-    def saved(self, plan: Plan) -> list[str]:
-        return [self.tensors[tensor] for tensor in sorted(self.problem.saved_under(plan.nodes))]
-
-    def schedule(self, plan: Plan) -> list[Node]:
-        """The backward graph's nodes, with each recomputed one just before the first that needs it."""
-        due = dict(self._first_use)
-        end = len(self.backward.nodes)
-        bursts: dict[int, list[Node]] = {}
-        for number in sorted(plan.nodes, reverse=True):
-            node = self.nodes[number]
-            position = min([due.get(name, end) for name in node.outputs if name])
-            bursts.setdefault(position, []).append(node)
-            for name in node.inputs:
-                if due.get(name, end) > position:
-                    due[name] = position
-        nodes = []
-        for position, node in enumerate(self.backward.nodes):
-            if position in bursts:
-                nodes += reversed(bursts[position])
-            nodes.append(node)
-        return nodes + bursts.get(end, [])[::-1]
+    def _timeline(self, model: Model) -> Timeline:
+        step, source = self.step, self.step.flat_backward.graph
+        names = {name: c.fwd_id for name, c in zip(source.inputs, step.pair.inputs) if not c.is_gradient}
+        for name in source.types:
+            if name and name not in names and (name in self.forward.types or name.endswith(RECOMPUTED)):
+                names[name] = next(model.names)
+        graph = _renamed(source, {old: new for old, new in names.items() if old != new})
+        footprints = {names.get(name, name): size for name, size in step.backward.footprints.items()}
+        footprints |= step.forward.footprints | {names.get(name, name): 0 for name in step.results}
+        scratch = {node: step.backward.scratch[old] for node, old in zip(graph.nodes, source.nodes) if node.graphs}
+        return Timeline(graph, footprints, step.forward.scratch | scratch)
 
     def constant(self, name: str) -> Node | None:
         if name not in self.constants:
             return None
         return constant_node(name, self.forward.types[name], self.forward, self.constants[name])
 
-    @cached_property
-    def _first_use(self) -> dict[str, int]:
-        nodes, known = self.backward.nodes, self.forward.types
-        return {name: at for at in reversed(range(len(nodes))) for name in nodes[at].inputs if name in known}
+    def saved(self, plan: Plan) -> list[str]:
+        return [self.tensors[tensor] for tensor in sorted(self.problem.saved_under(plan.nodes))]
 
-    def peak_bytes(self, plan: Plan) -> int:
-        if (key := (id(plan.order), plan.length)) not in self._peaks:
-            outputs = {*self.own_outputs, *self.saved(plan)}
-            self._peaks[key] = max(
-                peak(self.forward.nodes, self.footprints, outputs, self.scratch),
-                plan.saved_bytes + self._beside_saved(self.schedule(plan)),
-            )
-        return self._peaks[key]
+    def recomputed(self, plan: Plan) -> list[Node]:
+        return [self.nodes[number] for number in sorted(plan.nodes)]
+
+    def extra_flops(self, plan: Plan) -> float:
+        return plan.cost.share_of(self.whole_step)
+
+    def peaks_within(self, plan: Plan, limit: float) -> bool:
+        """Whether `peak_bytes(plan) <= limit`. Most plans are ruled out by less work."""
+        return (
+            plan.saved_bytes + self._beside_saved <= limit
+            and self.peak_at_least(plan) <= limit
+            and self.peak_bytes(plan) <= limit
+        )
 
     def lowest_peak(self) -> int:
-        first, *others = sorted(self.peak_plans, key=lambda plan: plan.saved_bytes)
+        first, *others = sorted(self.peak_plans, key=self.peak_at_least)
         lowest = self.peak_bytes(first)
         for plan in others:
-            if plan.saved_bytes + self.least_beside_saved < lowest:
-                lowest = min(lowest, self.peak_bytes(plan))
+            if self.peaks_within(plan, lowest - 1):
+                lowest = self.peak_bytes(plan)
         return lowest
 
-    def _beside_saved(self, nodes: Sequence[Node]) -> int:
-        seeds = self.step.bytes_of(self.step.pair.provided)
-        return seeds + peak(nodes, self.footprints, set(self.backward.outputs), self.scratch)
+    def _peak_bytes(self, plan: Plan) -> int:
+        backward = plan.saved_bytes + self.seed_bytes + self.timeline.peak(self.recomputed(plan))
+        return max(self._forward_peak(self.saved(plan)), backward)
+
+    def _peak_at_least(self, plan: Plan) -> int:
+        backward = plan.saved_bytes + self.seed_bytes + self.timeline.peak_at_least(self.recomputed(plan))
+        return max(self._least_forward_peak, backward)
+
+    def _forward_peak(self, saved: Sequence[str]) -> int:
+        return peak(self.forward.nodes, self.timeline.footprints, {*self.own_outputs, *saved}, self.timeline.scratch)
 
     @cached_property
-    def least_beside_saved(self) -> int:
-        """No plan's peak is below its saved bytes plus this."""
-        return self._beside_saved(self.backward.nodes)
+    def _least_forward_peak(self) -> int:
+        return self._forward_peak(())
+
+    @cached_property
+    def _beside_saved(self) -> int:
+        return self.seed_bytes + max(self.timeline.own_bytes)
 
     @cached_property
     def _every_plan(self) -> list[Plan] | None:
@@ -160,10 +145,14 @@ class Planner:
         """Those worth trying for the peak, cheapest first. Each has to be simulated, so there are fewer."""
         if self._every_plan:
             return self.plans
-        count = max(24, SIMULATED_NODES // (2 * len(self.forward.nodes) + len(self.backward.nodes)))
-        steps = thinned(self.plans, count, lambda plan: log(1 + plan.saved_bytes + self.least_beside_saved))
-        bases = thinned(self.plans, 3, self.extra_flops)[1:]
-        return self._cheapest_first([*steps, *segmented(self.problem, bases)])
+
+        def scale(plan: Plan) -> float:
+            """Spreads the plans over both axes: halving the memory counts like a tenth of a step."""
+            return log2(1 + plan.saved_bytes + self._beside_saved) - 10 * self.extra_flops(plan)
+
+        count = max(24, SIMULATED_NODES // len(self.nodes))
+        checkpointed = segmented(self.problem, thinned(self.plans, count // 3, scale))
+        return self._cheapest_first([*thinned(self.plans, count, scale), *checkpointed])
 
     def _cheapest_first(self, plans: Sequence[Plan]) -> list[Plan]:
         return sorted(plans, key=lambda plan: (self.extra_flops(plan), plan.saved_bytes, plan.length))
@@ -179,3 +168,14 @@ def thinned(plans: Sequence[Plan], count: int, measure: Callable[[Plan], float])
         if len(kept) < count - 1 and abs(measure(plan) - measure(kept[-1])) >= gap:
             kept.append(plan)
     return [*kept, plans[-1]]
+
+
+def _renamed(graph: Graph, names: dict[str, str]) -> Graph:
+    changed = set(names)
+    return replace(
+        graph,
+        inputs=[names.get(name, name) for name in graph.inputs],
+        outputs=[names.get(name, name) for name in graph.outputs],
+        nodes=[node if changed.isdisjoint(node.inputs + node.outputs) else node.renamed(names) for node in graph.nodes],
+        types={names.get(name, name): known for name, known in graph.types.items()},
+    )

@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from engine.cost.operators import Cost
 from engine.stitch.budget.problem import Plan, Problem
 
-SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 T = TypeVar("T")
 
@@ -71,27 +71,33 @@ def _spread(items: Sequence[T]) -> list[T]:
     return [items[at] for at in sorted(range(len(items)), key=lambda at: f"{at + 1:032b}"[::-1], reverse=True)]
 
 
-def segmented(problem: Problem, bases: Sequence[Plan]) -> Iterator[Plan]:
-    """Each of `bases` with checkpoints added, so that recomputation runs a segment at a time.
+def segmented(problem: Problem, plans: Sequence[Plan]) -> list[Plan]:
+    """`plans`, whose last saves the least, with checkpoints added so that recomputation runs a segment at a time.
 
     The fewest saved bytes are not the lowest peak: with nothing saved, everything is live again at once.
     """
     spans = _spans(problem)
-    crossing = [0] * (len(problem.inputs) + 1)
+    changes = [0] * len(problem.inputs)
     for tensor, (start, end) in spans.items():
-        crossing[start] += problem.size[tensor]
-        crossing[end] -= problem.size[tensor]
-    crossing = list(accumulate(crossing))
+        changes[start] += problem.size[tensor]
+        changes[end] -= problem.size[tensor]
+    crossing = list(accumulate(changes))
     asked = set(problem.asked)
     progress = list(accumulate(sum([problem.size[t] for t in made if t in asked]) for made in problem.outputs))
-    kept = [problem.saved_under(plan.nodes) for plan in bases]
-    for count in SEGMENT_COUNTS:
-        is_border = [False] * len(progress)
-        for border in _borders(progress, crossing, count):
-            is_border[border] = True
-        passed = [0, *accumulate(is_border)]
-        checkpoints = {tensor for tensor, (start, end) in spans.items() if passed[start] < passed[end]}
-        yield from filter(None, (problem.starting_from(checkpoints | saved) for saved in kept))
+
+    def checkpoints(count: int) -> set[int]:
+        borders = set(_borders(progress, crossing, count))
+        passed = [0, *accumulate(node in borders for node in range(len(progress)))]
+        return {tensor for tensor, (start, end) in spans.items() if passed[start] < passed[end]}
+
+    def likely_peak(count: int) -> int:
+        return sum([problem.size[tensor] for tensor in choices[count]]) + 2 * progress[-1] // count
+
+    choices = {count: checkpoints(count) for count in SEGMENT_COUNTS}
+    best = choices[min(choices, key=likely_peak)]
+    *partial, least = [problem.saved_under(plan.nodes) for plan in plans]
+    starts = [*(saved | best for saved in partial), *(least | added for added in choices.values())]
+    return [plan for start in starts if (plan := problem.starting_from(start))]
 
 
 def _spans(problem: Problem) -> dict[int, tuple[int, int]]:

@@ -6,12 +6,12 @@ again by its node, whose inputs are then needed in turn. So a plan is a set of n
 
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from engine.cost.operators import Cost, total
 
 
-class Plan(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Plan:
     saved_bytes: int
     cost: Cost
     order: Sequence[int]
