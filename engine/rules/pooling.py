@@ -4,15 +4,18 @@ from collections.abc import Callable
 from math import prod
 
 from engine.build.tensors import (
+    END,
     arange,
-    expand,
+    expand_like,
     full,
     indicator,
     only_where,
+    reduce,
     reduce_sum,
     reshape,
     reshape_like,
     scatter_add,
+    shape_of,
     widened,
 )
 from engine.build.value import Value, in_forward, op, output_of
@@ -21,7 +24,7 @@ from engine.ir.graph import Node
 from engine.ir.shapes.windows import slides_over
 from engine.ir.types import INT64, Type
 from engine.rules.conv.general import spread
-from engine.rules.conv.windows import Slides, positions
+from engine.rules.conv.windows import Slides, positions, ranked
 from engine.rules.indexing.adjoints import along
 from engine.rules.indexing.scatters import Elements
 from engine.rules.registry import lowering, rule
@@ -42,7 +45,8 @@ def max_pool(g: Value, y: Value, x: Value, *, node: Node, storage_order: int = 0
         _, chosen = in_forward("MaxPool", 2, x, **{**node.attributes, "storage_order": 0})
     else:
         chosen = output_of(node, 1, Type(INT64, y.shape))
-    return reshape(scatter_add(full([product(x.shape)], 0, g.dtype), _flat(chosen), _flat(g), 0), x.shape)
+    shape = ranked(x, y).shape
+    return reshape(scatter_add(full([product(shape)], 0, g.dtype), _flat(chosen), _flat(g), 0), shape)
 
 
 @rule("GlobalMaxPool")
@@ -82,7 +86,8 @@ def _elements_read(slides: Slides, like: Value) -> Value:
 
 @rule("AveragePool")
 def average_pool(g: Value, y: Value, x: Value, *, node: Node, count_include_pad: int = 0) -> Value:
-    slides, wide = _slides(node, x), widened(g)
+    x, wide = ranked(x, y), widened(g)
+    slides = _slides(node, x)
     if all(is_natural(s.after - s.overhang) and (count_include_pad or s.before == s.after == 0) for s in slides):
         return _over_windows(wide / product(s.taps for s in slides), slides).cast(g.dtype)
     share = 1 / _elements_read(slides, wide)
@@ -93,7 +98,11 @@ def average_pool(g: Value, y: Value, x: Value, *, node: Node, count_include_pad:
 
 @rule("GlobalAveragePool")
 def global_average_pool(g: Value, y: Value, x: Value) -> Value:
-    return expand((widened(g) / product(x.shape[2:])).cast(g.dtype), x.shape)
+    wide = widened(g)
+    if x.type.shape is None:
+        area = reduce("ReduceProd", op.Slice(shape_of(x), [2], [END])).cast(wide.dtype)
+        return expand_like((wide / area).cast(g.dtype), x)
+    return expand_like((wide / product(x.shape[2:])).cast(g.dtype), x)
 
 
 def _through_norms(g: Value, y: Value, x: Value, p: int, over_windows: Callable[[Value], Value]) -> Value:
@@ -108,7 +117,7 @@ def _through_norms(g: Value, y: Value, x: Value, p: int, over_windows: Callable[
 
 @rule("LpPool")
 def lp_pool(g: Value, y: Value, x: Value, *, node: Node, p: int = 2) -> Value:
-    return _through_norms(g, y, x, p, lambda shares: _over_windows(shares, _slides(node, x)))
+    return _through_norms(g, y, x, p, lambda shares: _over_windows(shares, _slides(node, ranked(x, y))))
 
 
 @rule("GlobalLpPool")

@@ -45,7 +45,9 @@ def _settings(attributes: Attributes, sizes: Sequence[Dim], kernel: Sequence[Dim
     if not rank or len(kernel) != rank:
         raise ValueError(f"its input has {rank} spatial axes and its kernel {len(kernel)}")
     pads = _per_axis(attributes, "pads", 0, 2 * rank, 0)
-    if attributes.get("auto_pad") == "VALID":
+    if (auto_pad := attributes.get("auto_pad") or "NOTSET") not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError("auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+    if auto_pad == "VALID":
         pads = (0,) * 2 * rank
     strides, dilations = (_per_axis(attributes, name, 1, rank, 1) for name in ("strides", "dilations"))
     return zip(sizes, kernel, strides, dilations, pads[:rank], pads[rank:])
@@ -65,7 +67,9 @@ def slides_over(
         if auto_pad.startswith("SAME"):
             count = divide(size + (stride - 1), stride)
             total = (count - 1) * stride + (taps if pool else extent) - size
-            before = _share_before(total, auto_pad)
+            # Windows further apart than they are long can leave a surplus, of which a Conv skips one less.
+            skips_less = not pool and not is_natural(extent - stride)
+            before = _share_before(minimum(total + 1, maximum(total, 0)) if skips_less else total, auto_pad)
             after = total - before
             if not pool or taps == extent:
                 slides.append(Slide(size, count, taps, stride, dilation, before, after))

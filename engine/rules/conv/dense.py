@@ -1,9 +1,9 @@
 """Gradients of convolutions that mix many channels, as a few large matrix products."""
 
-from engine.build.tensors import matrix_transpose, move_axis, reduce_sum, reshape, transpose
+from engine.build.tensors import concat, matrix_transpose, move_axis, reduce_sum, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import divide, product
-from engine.rules.conv.windows import Slides, is_pointwise, patches, selection
+from engine.rules.conv.windows import Slides, is_pointwise, padded, patches, selection, shifted
 
 
 def _planes(x: Value) -> Value:
@@ -12,8 +12,7 @@ def _planes(x: Value) -> Value:
 
 def _channel_rows(x: Value) -> Value:
     """A matrix with one row for each channel, across the whole batch."""
-    batch, channels, *sizes = x.shape
-    return reshape(move_axis(x, 1, 0), (channels, batch * product(sizes)))
+    return op.Flatten(move_axis(x, 1, 0))
 
 
 def spread_pointwise(g: Value, w: Value) -> Value:
@@ -24,10 +23,10 @@ def spread_whole_batch(g: Value, w: Value, slides: Slides) -> Value:
     """One product for all images, so that the weights are read once; another puts each tap in its place."""
     batch, channels = g.shape[0], w.shape[1]
     windows, taps = product(g.shape[2:]), product(w.shape[2:])
-    shares = op.Gemm(_channel_rows(g), reshape(w, (w.shape[0], channels * taps)), transA=1)
+    shares = op.Gemm(_channel_rows(g), op.Flatten(w), transA=1)
     shares = move_axis(reshape(shares, (batch, windows, channels, taps)), 2, 1)
     if not is_pointwise(slides):
-        shares = reshape(shares, (batch * channels, windows * taps)) @ selection(slides, g)
+        shares = op.Gemm(op.Flatten(shares, axis=2), op.Flatten(selection(slides, g)), transB=1)
     return reshape(shares, (batch, channels, *[s.size for s in slides]))
 
 
@@ -37,15 +36,16 @@ def correlate_each_image(x: Value, g: Value) -> Value:
     return reshape(total, (*total.shape, *[1] * (x.rank - 2)))
 
 
-def correlate_patches(x: Value, g: Value, slides: Slides, groups: int) -> Value:
-    """`g` times the patches of `x`: one product for each group."""
-    (batch, channels, *sizes), filters = x.shape, g.shape[1]
-    each, kernel = divide(channels, groups), [s.taps for s in slides]
-    rows, left = batch * product(g.shape[2:]), _channel_rows(g)
-    if groups == 1:
-        result = left @ reshape(patches(move_axis(x, 1, -1), slides), (rows, product(kernel) * each))
-    else:
-        x = transpose(reshape(x, (batch, groups, each, *sizes)), [1, 0, *range(3, x.rank + 1), 2])
-        right = reshape(patches(x, slides), (groups, rows, product(kernel) * each))
-        result = reshape(left, (groups, divide(filters, groups), rows)) @ right
-    return move_axis(reshape(result, (filters, *kernel, each)), -1, 1)
+def correlate_patches(x: Value, g: Value, slides: Slides) -> Value:
+    """`g` times the patches of `x`."""
+    total = _channel_rows(g) @ op.Flatten(patches(move_axis(x, 1, -1), slides), axis=x.rank - 1)
+    return move_axis(reshape(total, (g.shape[1], *[s.taps for s in slides], x.shape[1])), -1, 1)
+
+
+def correlate_taps(x: Value, g: Value, slides: Slides, groups: int) -> Value:
+    """One product for each tap and group. Nothing larger than `x` is made."""
+    filters, each, length = g.shape[1], divide(x.shape[1], groups), g.shape[0] * product(g.shape[2:])
+    rows = reshape(move_axis(g, 0, -1), (groups, divide(filters, groups), length))
+    parts = shifted(padded(move_axis(x, 0, -1), slides, 1), slides, 1)
+    totals = concat([rows @ matrix_transpose(reshape(part, (groups, each, length))) for part in parts], 2)
+    return move_axis(reshape(totals, (filters, *[s.taps for s in slides], each)), -1, 1)

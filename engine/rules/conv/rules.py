@@ -6,11 +6,13 @@ from engine.ir.graph import Node
 from engine.ir.shapes.windows import kernel_of, slides_onto, slides_over
 from engine.rules.conv.forms import correlate, spread
 from engine.rules.conv.general import convolve
+from engine.rules.conv.windows import ranked
 from engine.rules.registry import EVERY, Gradients, rule
 
 
 @rule("Conv", wrt=EVERY)
 def conv(g: Value, y: Value, x: Value, w: Value, bias: Value | None = None, *, node: Node, group: int = 1) -> Gradients:
+    x, w = ranked(x, y), ranked(w, y)
     slides = slides_over(node.attributes, x.shape[2:], kernel_of(node.attributes, w.shape))
     return (lambda: spread(g, w, slides, group), lambda: correlate(x, g, slides, group), lambda: channel_sums(g))
 
@@ -19,6 +21,7 @@ def conv(g: Value, y: Value, x: Value, w: Value, bias: Value | None = None, *, n
 def conv_transpose(
     g: Value, y: Value, x: Value, w: Value, bias: Value | None = None, *, node: Node, group: int = 1
 ) -> Gradients:
+    x, w = ranked(x, y), ranked(w, y)
     slides = slides_onto(node.attributes, x.shape[2:], kernel_of(node.attributes, w.shape))
     return (lambda: convolve(g, w, slides, group), lambda: correlate(g, x, slides, group), lambda: channel_sums(g))
 

@@ -1,19 +1,28 @@
 """Windows spelled out as tensors, so that Gather and matrix products can stand in for a convolution."""
 
+import itertools
 from collections.abc import Sequence
+from math import prod
+from typing import Any, cast
 
 import numpy as np
 
 from engine.build.builder import current
-from engine.build.tensors import indicator, pad, reshape
-from engine.build.value import Value, constant, op
+from engine.build.tensors import END, indicator, pad, reshape, shape_of
+from engine.build.value import Value, constant, op, retyped
 from engine.ir.dims import Dim, product
 from engine.ir.shapes.windows import Slide
+from engine.ir.types import Type
 
 Slides = Sequence[Slide]
 
 MAX_LISTED = 512
 """A longer list of positions is computed in the graph, which keeps the reply small."""
+
+
+def ranked(x: Value, like: Value) -> Value:
+    """`x`, known to have the rank of `like`: a kernel tells the rank even where inference has lost it."""
+    return x if x.type.shape is not None else op.Reshape(x, op.Reshape(shape_of(x), [like.rank]), allowzero=1)
 
 
 def is_pointwise(slides: Slides) -> bool:
@@ -24,18 +33,32 @@ def padded(x: Value, slides: Slides, first_axis: int) -> Value:
     return pad(x, {axis: (s.before, s.after) for axis, s in enumerate(slides, first_axis)})
 
 
+def shifted(x: Value, slides: Slides, first_axis: int) -> list[Value]:
+    """For each tap, what it reads of the padded `x` in all the windows. The number of taps is known."""
+    axes, steps = range(first_axis, first_axis + len(slides)), [s.stride for s in slides]
+    known = Type(x.dtype, (*x.shape[: axes.start], *[s.count for s in slides], *x.shape[axes.stop :]))
+    if all(s.taps == s.stride == 1 for s in slides):
+        return [x]
+    parts, extents = [], cast(list[int], [s.extent for s in slides])
+    for starts in itertools.product(*[range(0, extent, s.dilation) for extent, s in zip(extents, slides)]):
+        # Counted from the far end, the bounds are the same for any size.
+        ends = [start + 1 - extent or END for start, extent in zip(starts, extents)]
+        parts.append(retyped(op.Slice(x, starts, ends, axes, steps), known))
+    return parts
+
+
 def _steps(start: Dim, count: Dim, step: Dim, shape: Sequence[Dim]) -> Value:
     return reshape(op.Range(0, count, 1) * step + start, shape)
 
 
 def positions(slide: Slide, pitch: Dim = 1, axis: int = 0, rank: int = 1) -> Value:
     """Where each tap of each window reads, times `pitch`, laid out as [*windows, *taps] for `rank` axes."""
-    shape: list[Dim] = [1] * 2 * rank
+    shape: list[Any] = [1] * 2 * rank
     shape[axis], shape[rank + axis] = count, taps = slide.count, slide.taps
     match count, taps, slide.before, pitch:
         case int(count), int(taps), int(before), int(pitch) if 0 < count * taps <= MAX_LISTED:
             listed = np.arange(count)[:, None] * slide.stride + np.arange(taps) * slide.dilation - before
-            return reshape(constant(listed * pitch), shape)
+            return constant(np.reshape(listed * pitch, shape))
     starts = _steps(-slide.before * pitch, count, slide.stride * pitch, (count, 1))
     return reshape(starts + _steps(0, taps, slide.dilation * pitch, (taps,)), shape)
 
@@ -64,12 +87,8 @@ def patches(x: Value, slides: Slides) -> Value:
 
 
 def selection(slides: Slides, like: Value) -> Value:
-    """A matrix with a row for each tap of each window and a column for each element: 1 where the tap reads it."""
-    rank, hits = len(slides), None
-    for axis, slide in enumerate(slides):
-        cells = _steps(0, slide.size, 1, (slide.size, *[1] * (rank - 1 - axis)))
-        read = positions(slide, 1, axis, rank)
-        hit = op.Equal(reshape(read, (*read.shape, *[1] * rank)), cells)
-        hits = hit if hits is None else hits & hit
-    assert hits is not None
-    return reshape(indicator(hits, like), (product(hits.shape[:-rank]), product(hits.shape[-rank:])))
+    """[elements, *windows, *taps]: 1 where that tap reads that element. Sizes are known, and pads not negative."""
+    spans: Any = [(s.before, s.size, s.after) for s in slides]
+    grid = np.arange(prod(map(sum, spans))).reshape([sum(span) for span in spans])
+    elements = grid[tuple(slice(before, before + size) for before, size, _ in spans)]
+    return indicator(op.Equal(constant(elements.reshape(-1, *[1] * 2 * len(slides))), _flat_positions(slides)), like)
