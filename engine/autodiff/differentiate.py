@@ -6,7 +6,7 @@ from engine.autodiff.accumulate import zero_gradient
 from engine.autodiff.assemble import assemble
 from engine.autodiff.calls import call_gradients, if_gradients
 from engine.autodiff.custom import CustomGradients
-from engine.autodiff.loops import loop_gradients
+from engine.autodiff.loops import loop_gradients, stitch_body
 from engine.autodiff.paths import Names, Path, PathFinder, Step
 from engine.autodiff.recipes import Contributions
 from engine.autodiff.selection import select
@@ -20,7 +20,6 @@ from engine.ir.backward import GRADIENT_PREFIX, Backward
 from engine.ir.graph import CALLEE, Graph, Node, unique
 from engine.ir.model import Model
 from engine.ir.types import gradient_type
-from engine.stitch.recompute import recompute
 from engine.stitch.stitcher import SafeAddFwdOutputs, Stitcher
 from schemas.autodiff import AutodiffOptions
 
@@ -96,8 +95,7 @@ class Differentiation:
             elif graph.kind == "branch":
                 SafeAddFwdOutputs(self.model, self.options).stitch(backward)
             else:
-                # By the time an iteration is revisited its outputs are gone too. The loop records random draws.
-                recompute(self.model, backward, set(backward.saved) - set(graph.inputs))
+                stitch_body(self.model, backward)
             self.called[key] = backward
         return self.called[key]
 

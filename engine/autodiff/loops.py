@@ -18,7 +18,9 @@ from engine.build.value import Value, named, op
 from engine.ir.backward import Backward
 from engine.ir.calls import scan_layout
 from engine.ir.graph import Graph, Node
+from engine.ir.model import Model
 from engine.ir.types import gradient_type
+from engine.stitch.recompute import recompute
 
 
 class Stacked(NamedTuple):
@@ -28,6 +30,18 @@ class Stacked(NamedTuple):
     whole: Value
     axis: int
     backwards: bool
+
+
+def stitch_body(model: Model, backward: Backward) -> None:
+    """Recompute all that can be: by the time an iteration is revisited, even its outputs are gone.
+
+    What stays is recorded: the iteration's inputs, random draws, and what it read from a sequence that changes.
+    """
+    body = backward.forward
+    changing = {name for name, known in body.types.items() if known.container}.difference(body.captured_inputs)
+    readers = [node for node in body.nodes if not changing.isdisjoint(node.inputs)] if changing else []
+    read = [name for node in readers for name in node.outputs if name not in changing]
+    recompute(model, backward, set(backward.saved).difference(body.inputs, read), read)
 
 
 def loop_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, Backward]) -> Contributions:

@@ -45,6 +45,7 @@ CASES = [
     resize(IMAGE, sizes=[3, 2], axes=[2, 3], roi=[0.2, 0.1, 0.7, 0.8], mode="linear", at="tf_crop_and_resize"),
     Case("Upsample", IMAGE, fixed([1, 1, 2, 2]), mode="linear", opset=9),
     Case("Resize", IMAGE, fixed([1, 1, 1.7, 2.6]), opset=10),
+    Case("Resize", IMAGE, fixed([1, 1, 0.7, 1.6]), opset=10),
     *(
         Case("GridSample", IMAGE, floats(1, 2, 3, 2), mode=mode, padding_mode=padding, align_corners=i % 2, opset=20)
         for i, (mode, padding) in enumerate(product(["nearest", "linear", "cubic"], ["zeros", "border", "reflection"]))
