@@ -63,8 +63,9 @@ class Step:
         check_memory(self.cost, abilities)
 
         internal = [name for name in pair.saved if name not in inputs and name not in graph.initializers]
-        wanted = list(dict.fromkeys([*graph.outputs, *internal, *anchors]))
-        compilation = replace(compilation, backward=replace(pair, forward=as_main(graph, list(inputs), wanted)))
+        wanted = list(dict.fromkeys([*compilation.own_outputs, *anchors]))
+        forward = as_main(graph, list(inputs), list(dict.fromkeys([*wanted, *graph.outputs, *internal])))
+        compilation = replace(compilation, backward=replace(pair, forward=forward), own_outputs=wanted)
         self.for_ipu = for_ipu or abilities.target == "ipu"
         if self.for_ipu:
             from engine.passes.ipu import lower_pair

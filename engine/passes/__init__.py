@@ -1,0 +1,1 @@
+"""Changes to a compiled pair of graphs."""

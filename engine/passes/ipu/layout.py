@@ -1,0 +1,126 @@
+"""Rewrites of operators that move, cut or make tensors. Every size is spelled out, and no axis is negative."""
+
+
+import numpy as np
+from onnx import numpy_helper
+
+from engine.build.tensors import arange, concat, narrow, reshape
+from engine.build.value import Value, constant, op, scalar
+from engine.ir.types import Type
+from engine.passes.ipu.device import CannotLower
+from engine.passes.ipu.rewrites import Call, before, native, natives, numbers, rewrite, sizes
+
+_LONGEST_RANGE = 1 << 24
+
+
+@rewrite("Reshape Flatten Squeeze Unsqueeze")
+def reshaped(call: Call, x: Value, *_: Value | None) -> Value:
+    x = before("Reshape", x)
+    return x if sizes(x) == call.shape else native("Reshape", call.results[0], x, call.shape)
+
+
+@rewrite("Expand")
+def expanded(call: Call, x: Value, _: Value) -> Value:
+    x = reshape(x, (1,) * (len(call.shape) - x.rank) + sizes(x))
+    return x if sizes(x) == call.shape else native("Expand", call.results[0], x, call.shape)
+
+
+@rewrite("Tile")
+def tile(call: Call, x: Value, repeats: Value) -> Value:
+    return native("Tile", call.results[0], x, numbers(repeats, "repeats"))
+
+
+@rewrite("Transpose")
+def transposed(call: Call, x: Value) -> Value:
+    order = list(call.get("perm") or reversed(range(x.rank)))
+    return x if order == sorted(order) else native("Transpose", call.results[0], x, perm=order)
+
+
+@rewrite("Concat")
+def concatenated(call: Call, *parts: Value) -> Value:
+    filled = [part for part in parts if 0 not in sizes(part)]
+    axis = call.get("axis") % len(call.shape)
+    return filled[0] if len(filled) == 1 else native("Concat", call.results[0], *filled, axis=axis)
+
+
+@rewrite("Split")
+def split_up(call: Call, x: Value, *_: Value | None) -> list[Value]:
+    axis = call.get("axis", 0) % x.rank
+    lengths = [sizes(y)[axis] for y in call.results]
+    if 0 in lengths:
+        return [narrow(x, axis, sum(lengths[:at]), length) for at, length in enumerate(lengths)]
+    return natives("Split", call.results, x, axis=axis, split=lengths)
+
+
+@rewrite("Slice")
+def sliced(
+    call: Call, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    """PopART's Slice takes no step, so a strided axis is gathered."""
+    firsts = numbers(starts, "starts")
+    listed = numbers(axes, "axes") if axes else range(len(firsts))
+    strides = numbers(steps, "steps") if steps else [1] * len(firsts)
+    for axis, start, step in zip(listed, firsts, strides):
+        size, length = sizes(x)[axis], call.shape[axis]
+        first = min(max(start + size * (start < 0), 0), size - (step < 0))
+        if step != 1 and length > 1:
+            x = op.Gather(x, constant(first + step * np.arange(length)), axis=axis)
+        elif length < size:
+            shape = list(sizes(x))
+            shape[axis] = length
+            x = native("Slice", Type(x.dtype, tuple(shape)), x, [first], [first + length], [axis % x.rank])
+    return x
+
+
+@rewrite("Pad")
+def padded(call: Call, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None) -> Value:
+    amounts, mode = numbers(pads, "pads"), call.get("mode", "constant")
+    listed = numbers(axes, "axes") if axes else range(x.rank)
+    for axis, front, back in zip(listed, amounts, amounts[len(listed) :]):
+        cut = max(-front, 0)
+        x = narrow(x, axis % x.rank, cut, max(sizes(x)[axis] - cut - max(-back, 0), 0))
+        front, back = max(front, 0), max(back, 0)
+        if (front or back) and mode != "constant":
+            x = op.Gather(x, constant(np.pad(np.arange(sizes(x)[axis]), (front, back), mode)), axis=axis)
+        elif front or back:
+            element = reshape(fill, ()) if fill else scalar(0, x.dtype)
+            x = concat([_filled(element, x, axis, front), x, _filled(element, x, axis, back)], axis)
+    if sizes(x) != call.shape:
+        raise CannotLower("it cuts more than there is")
+    return x
+
+
+def _filled(element: Value, like: Value, axis: int, length: int) -> Value:
+    shape = list(sizes(like))
+    shape[axis] = length
+    return op.Expand(element, shape)
+
+
+@rewrite("ConstantOfShape")
+def constant_of_shape(call: Call, _: Value) -> Value:
+    fill = numpy_helper.to_array(call.get("value")).reshape(()) if "value" in call.attributes else 0
+    return op.Expand(constant(fill, call.results[0].dtype), call.shape)
+
+
+@rewrite("Range")
+def counted(call: Call, start: Value, limit: Value, step: Value) -> Value:
+    first, last, stride = (numbers(x, "bounds")[0] for x in (start, limit, step))
+    if (count := max(int(np.ceil((last - first) / stride)), 0)) > _LONGEST_RANGE:
+        raise CannotLower(f"it is longer than {_LONGEST_RANGE}")
+    return constant(first + stride * np.arange(count), start.dtype)
+
+
+def _diagonals(rows: int, columns: int) -> Value:
+    """For each element of a matrix, how far it lies above the main diagonal."""
+    return arange(columns) - reshape(arange(rows), (rows, 1))
+
+
+@rewrite("Trilu")
+def triangle(call: Call, x: Value, k: Value | None = None) -> Value:
+    above = _diagonals(*sizes(x)[-2:]) - (reshape(k, ()) if k else 0)
+    return op.Where(above >= 0 if call.get("upper", 1) else above <= 0, x, scalar(0, x.dtype))
+
+
+@rewrite("EyeLike")
+def eye(call: Call, x: Value) -> Value:
+    return op.Equal(_diagonals(*sizes(x)), call.get("k", 0)).cast(call.results[0].dtype)
