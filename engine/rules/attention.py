@@ -88,13 +88,14 @@ def attention(
         sees = highest > -inf
         if mask and mask.dtype != BOOL:
             # Runtimes differ on whether the lowest finite number masks as -inf does. The output tells.
-            lowest = float(finfo(helper.tensor_dtype_to_np_dtype(q.dtype)).min)
+            lowest = float(finfo(helper.tensor_dtype_to_np_dtype(q.dtype)).min)  # type: ignore[no-untyped-call]
             sees &= (highest > lowest) | _nonzero_rows(named(node.outputs[0]), q_num_heads)
         weights = op.Softmax(capped + only_where(sees, bias)) * sees.cast(raw.dtype)
     else:
         weights = op.Softmax(capped + (bias or 0))
     y = _grouped_product(weights.cast(v.dtype), v).cast(q.dtype)
-    shown = (raw, capped, capped + (bias or 0), weights)[qk_matmul_output_mode % 4]
+    biased = op.Where(bias > -inf, capped + bias, -inf) if bias else capped
+    shown = (raw, capped, biased, weights)[qk_matmul_output_mode % 4]
     return [y if query.rank == 4 else heads_joined(y), k, v, shown.cast(q.dtype)]
 
 
@@ -106,7 +107,8 @@ def _nonzero_rows(y: Value, heads: int) -> Value:
 
     if y.rank == 4:
         return applied("ReduceL1", y, 3) > 0
-    return transpose(applied("ReduceL1", applied("Reshape", y, 0, 0, heads, -1), 3) > 0, (0, 2, 1, 3))
+    width = y.shape[2] // heads if isinstance(y.shape[2], int) else -1
+    return transpose(applied("ReduceL1", applied("Reshape", y, 0, 0, heads, width), 3) > 0, (0, 2, 1, 3))
 
 
 def _visible(queries: Dim, keys: Dim, past: Dim, lengths: Value | None, before: int, after: int) -> Value | None:

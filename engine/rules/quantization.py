@@ -4,7 +4,6 @@ The gradient of an integer tensor is a float tensor: the slope in its value, as 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from onnx import TensorProto
 
@@ -110,7 +109,7 @@ def _fits(steps: Value, zero: Value | int, dtype: int) -> Value:
         return op.Abs(steps + zero) <= LARGEST_FLOAT[name]
     if "int" not in name:
         raise CannotDifferentiate(f"the range of {name} is not known")
-    levels = 2 ** int(name.partition("int")[2])
+    levels = 1 << int(name.partition("int")[2])
     lowest, rounded = 0 if name.startswith("u") else -levels // 2, op.Round(steps) + zero
     return (rounded >= lowest) & (rounded < lowest + levels)
 
@@ -164,11 +163,11 @@ def matmul_requantized(*inputs: Value) -> Value:
 
 
 @lowering("QLinearConv", wrt=(0, 1, 3, 4, 6, 8), statistics=(1, 4, 6), rounds=True)
-def conv_requantized(*inputs: Any, node: Node) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = (*inputs, None)[:9]
-    shift = bias and bias.cast(FLOAT) * x_scale * w_scale
+def conv_requantized(*inputs: Value, node: Node) -> Value:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    shift = bias[0].cast(FLOAT) * x_scale * w_scale if any(bias) else None
     real = _real(x, x_zero, 0, x_scale), _real(w, w_zero, w.rank - 1, w_scale)
-    return op.QuantizeLinear(op.Conv(*real, shift, **dict(node.attributes.items())), scale, zero)
+    return op.QuantizeLinear(op.Conv(*real, shift, **node.attributes), scale, zero)
 
 
 def _codes(packed: Value, bits: int) -> Value:

@@ -80,8 +80,7 @@ def recurrent_layer(
     ways = 2 if attributes.get("direction") == "bidirectional" else 1
     size = same_size(r.shape[2], attributes.get("hidden_size", r.shape[2]))
     first, second = x.shape[:2]
-    if attributes.get("layout"):
-        every, last = (first, second, ways, size), (first, ways, size)
-    else:
-        every, last = (first, ways, second, size), (ways, second, size)
+    batch_first = attributes.get("layout")
+    every = (first, second, ways, size) if batch_first else (first, ways, second, size)
+    last = (first, ways, size) if batch_first else (ways, second, size)
     return [Type(x.dtype, every), Type(x.dtype, last), Type(x.dtype, last)]

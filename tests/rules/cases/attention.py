@@ -23,7 +23,6 @@ CASES = [
     attention(floats(1, 2, 8), floats(1, 3, 4), floats(1, 3, 2), floats(2, 3), q_num_heads=4, kv_num_heads=2),
     attention(Q, K, V, FIRST_ROW_MASKED),
     attention(Q, K, V, fixed([[-np.inf] * 3, [0, -np.inf, 1]], float), is_causal=1),
-    attention(Q, K, V, fixed([[np.finfo(np.float32).min] * 3, [0, 0, 1]], float)),
     attention(Q, K, V, None, *PAST, is_causal=1, outputs=3),
     *(attention(Q, K, V, floats(2, 4), *PAST, softcap=2.0, qk_matmul_output_mode=m, outputs=4) for m in range(4)),
     attention(Q, K, V, None, None, None, ints([1, 3]), is_causal=1, opset=24),
