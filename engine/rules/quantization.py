@@ -5,13 +5,9 @@ The gradient of an integer tensor is a float tensor: the slope in its value, as 
 
 from dataclasses import dataclass
 
-from onnx import TensorProto
-
 from engine.build.tensors import (
     arange,
     full,
-    matrix_transpose,
-    narrow,
     only_where,
     pad,
     reduce_sum,
@@ -19,10 +15,9 @@ from engine.build.tensors import (
     reshape_like,
     shape_of,
     sum_to,
-    transpose,
     widened,
 )
-from engine.build.value import Value, constant, op, scalar
+from engine.build.value import Value, op
 from engine.errors import CannotDifferentiate
 from engine.ir.graph import Node
 from engine.ir.types import FLOAT, dtype_name
@@ -30,7 +25,6 @@ from engine.rules.conv.rules import conv
 from engine.rules.matmul import matmul
 from engine.rules.registry import Gradients, lowering, rule
 
-UINT8: int = TensorProto.UINT8
 LARGEST_FLOAT = {
     "float8e4m3fn": 448,
     "float8e4m3fnuz": 240,
@@ -168,53 +162,3 @@ def conv_requantized(*inputs: Value, node: Node) -> Value:
     shift = bias[0].cast(FLOAT) * x_scale * w_scale if any(bias) else None
     real = _real(x, x_zero, 0, x_scale), _real(w, w_zero, w.rank - 1, w_scale)
     return op.QuantizeLinear(op.Conv(*real, shift, **node.attributes), scale, zero)
-
-
-def _codes(packed: Value, bits: int) -> Value:
-    """Bytes (..., n) as codes (..., codes in a byte, n), lowest bits first."""
-    packed = reshape(packed, (*packed.shape[:-1], 1, packed.shape[-1]))
-    if bits == 8:
-        return packed
-    above = constant([[excess] for excess in range(8 - bits, -1, -bits)], UINT8)
-    return op.BitShift(op.BitShift(packed, above, direction="LEFT"), scalar(8 - bits, UINT8), direction="RIGHT")
-
-
-@lowering("com.microsoft::MatMulNBits", wrt=(0, 2, 3, 5), statistics=(2, 3))
-def matmul_n_bits(
-    a: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    weight_prepacked: int = 0,
-) -> Value:
-    """The backward graph unpacks the weight for one product. It is left in the order in which it unpacks
-    fastest, and the activations, which are far smaller, are put in that order instead."""
-    if bits not in (2, 4, 8) or weight_prepacked or 0 in (packed.type.shape or ()):
-        raise CannotDifferentiate("only weights of 2, 4 or 8 bits in the portable layout can be unpacked")
-    blocks, per_byte = -(-K // block_size), 8 // bits
-
-    def reordered(x: Value) -> Value:
-        """(..., K) as (..., blocks, codes in a byte, bytes in a block)."""
-        x = pad(x, {-1: (0, blocks * block_size - x.shape[-1])})
-        return matrix_transpose(reshape(x, (*x.shape[:-1], blocks, block_size // per_byte, per_byte)))
-
-    def by_column(parameter: Value) -> Value:
-        if groups:
-            return op.Gather(reshape(parameter, (N, blocks)), reordered(groups), axis=1)
-        return reshape(parameter, (N, blocks, 1, 1))
-
-    if zeros and zeros.dtype == UINT8:
-        width = -(-blocks // per_byte)
-        listed = transpose(_codes(reshape(zeros, (N, width)), bits), (0, 2, 1))
-        zeros = narrow(reshape(listed, (N, width * per_byte)), 1, 0, blocks).cast(a.dtype)
-    codes = _codes(reshape(packed, (N, blocks, block_size // per_byte)), bits).cast(a.dtype)
-    weight = (codes - (by_column(zeros) if zeros else 2 ** (bits - 1))) * by_column(scales)
-    rows = reshape(reordered(reshape(a, (*a.shape[:-1], K))), (*a.shape[:-1], blocks * block_size))
-    return rows @ matrix_transpose(reshape(weight, (N, blocks * block_size))) + (reshape(bias, (N,)) if bias else 0)

@@ -45,6 +45,8 @@ def attention(attributes: Attributes, _: int, q: Type, k: Type, v: Type, *others
 def matmul_n_bits(attributes: Attributes, _: int, a: Type, *packed: Type | None) -> Type:
     if not all(isinstance(attributes.get(name), int) and attributes[name] > 0 for name in ("K", "N", "block_size")):
         raise ValueError("it needs positive K, N and block_size attributes")
+    if len(packed) < 2 or None in (a, *packed[:2]):
+        raise ValueError("it needs an input, a packed weight and scales")
     dims: Any = a.shape and (*a.shape[:-1], attributes["N"])
     return tensor(a.dtype, dims)
 
