@@ -19,6 +19,7 @@ from engine.build.tensors import (
     widened,
 )
 from engine.build.value import Value, in_forward, op, output_of
+from engine.errors import CannotDifferentiate
 from engine.ir.dims import is_natural, product
 from engine.ir.graph import Node
 from engine.ir.shapes.windows import slides_over
@@ -35,7 +36,13 @@ def _flat(x: Value) -> Value:
 
 
 def _slides(node: Node, x: Value) -> Slides:
-    return slides_over(node.attributes, x.shape[2:], node.attributes["kernel_shape"], pool=True)
+    attributes = node.attributes
+    slides = slides_over(attributes, x.shape[2:], attributes["kernel_shape"], pool=True)
+    if attributes.get("auto_pad", "").startswith("SAME") and any(
+        s.extent != s.taps and (attributes.get("ceil_mode") or not is_natural(s.taps - s.stride)) for s in slides
+    ):
+        raise CannotDifferentiate("runtimes disagree on where auto_pad puts these dilated windows; give pads instead")
+    return slides
 
 
 @rule("MaxPool")

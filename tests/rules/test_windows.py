@@ -83,6 +83,13 @@ def test_a_window_of_zeros_has_gradient_zero(p):
     np.testing.assert_allclose(gradients["x"], [[[0, 0, 0, -1]]], rtol=1e-5)
 
 
+def test_windows_that_runtimes_place_differently_are_refused():
+    arrays = {"x": np.ones((1, 1, 7), np.float32)}
+    model = one_node("AveragePool", arrays, kernel_shape=[2], strides=[4], dilations=[2], auto_pad="SAME_UPPER")
+    with pytest.raises(GradstitchError, match="give pads instead"):
+        autodiff(model, gradsRequired=["x"])
+
+
 def test_half_precision_sums_do_not_overflow_on_the_way():
     arrays = {"x": np.full((2, 2, 400), 200, np.float16), "w": np.zeros((2, 2, 1), np.float16)}
     arrays["x"][1] = -199

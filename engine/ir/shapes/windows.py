@@ -13,7 +13,7 @@ class Slide(NamedTuple):
     """Along one axis, tap `j` of window `i` reads element `i * stride + j * dilation - before`, if there is one."""
 
     size: Dim
-    count: Dim
+    count: Dim  # type: ignore[assignment]
     """How many windows there are."""
     taps: Dim
     stride: int

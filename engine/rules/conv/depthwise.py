@@ -21,12 +21,12 @@ def correlate_rows(x: Value, g: Value, slides: Slides) -> Value:
 
     Its windows are then contiguous, and ONNX Runtime takes their dot products without copying them.
     """
-    (batch, channels, *_), filters = x.shape, g.shape[1]
+    batch, channels = x.shape[:2]
     down, *across = slides
     width = product(s.count for s in across) * batch
     # Rows of zeros stand in for a dilated kernel, which would bring the copying back.
-    kernel = pad(reshape(move_axis(g, 0, -1), (filters, 1, down.count, width)), {3: (0, (down.stride - 1) * width)})
-    kernel = reshape(kernel, (filters, 1, down.count * down.stride, width))
+    kernel = pad(reshape(move_axis(g, 0, -1), (channels, 1, down.count, width)), {3: (0, (down.stride - 1) * width)})
+    kernel = reshape(kernel, (channels, 1, down.count * down.stride, width))
     height = down.count * down.stride + down.extent - 1
     x = padded(move_axis(x, 0, -1), [down._replace(after=height - down.before - down.size), *across], 1)
     parts = [reshape(part, (1, channels, height, width)) for part in shifted(x, across, 2)]
@@ -34,4 +34,4 @@ def correlate_rows(x: Value, g: Value, slides: Slides) -> Value:
     totals = concat(columns, 3)
     if down.dilation > 1:
         totals = op.Slice(totals, [0], [END], [2], [down.dilation])
-    return reshape(totals, (filters, 1, *[s.taps for s in slides]))
+    return reshape(totals, (channels, 1, *[s.taps for s in slides]))
