@@ -20,9 +20,12 @@ from engine.ir.graph import CALLEE, Graph, Node
 from engine.ir.model import Model
 from engine.ir.schema import split_op
 from engine.ir.types import Type, type_to_proto
+from engine.ir.upgrade import BASE_OPSET
 
 LOWEST_IR_VERSION = 8
 """The first with opset 17 and functions."""
+POPART_IR_VERSION = 6
+"""For the IPU target, the only one with an older opset."""
 
 Scopes = tuple[tuple[Container[str], Container[str]], ...]
 """For each enclosing graph: its tensors, and those of them that the enclosing node has yet to make."""
@@ -33,7 +36,9 @@ def write_model(model: Model, graph: Graph) -> ModelProto:
     proto = ModelProto(producer_name="gradstitch")
     if graph.source is not None and graph.source is model.main.source:
         _copy_fields(proto, model.source, but=("graph", "functions", "opset_import"))
-    proto.ir_version = max(model.source.ir_version, LOWEST_IR_VERSION)
+    proto.ir_version = (
+        max(model.source.ir_version, LOWEST_IR_VERSION) if model.opset >= BASE_OPSET else POPART_IR_VERSION
+    )
     writer = Writer(model)
     writer.main(proto.graph, graph)
     for function in writer.functions:  # Grows as functions that call others are written.

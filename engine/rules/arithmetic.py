@@ -6,6 +6,7 @@ from operator import add
 from engine.build.builder import current
 from engine.build.tensors import indicator, masked, only_where
 from engine.build.value import Value, op
+from engine.ir.graph import Node
 from engine.ir.types import gradient_type
 from engine.rules.registry import EVERY, Gradients, no_gradient, rule
 
@@ -83,9 +84,10 @@ def _raised(x: Value, n: float) -> Value:
 
 
 @rule("Max Min", wrt=EVERY, broadcasts=True)
-def extremum(g: Value, y: Value, *operands: Value) -> Gradients:
+def extremum(g: Value, y: Value, *operands: Value, node: Node) -> Gradients:
     """Operands that tie share the gradient."""
-    chosen = [op.Equal(x, y) for x in operands]
+    best = getattr(op, node.op)(*operands)
+    chosen = [op.Equal(x, best) for x in operands]
     share = g / reduce(add, [indicator(is_chosen, g) for is_chosen in chosen])
     return [partial(only_where, is_chosen, share) for is_chosen in chosen]
 
@@ -98,11 +100,11 @@ def where(g: Value, y: Value, condition: Value, a: Value, b: Value) -> Gradients
 @rule("Clip", wrt=EVERY, broadcasts=True)
 def clip(g: Value, y: Value, x: Value, low: Value | None = None, high: Value | None = None) -> Gradients:
     """The bounds themselves count as inside. If they cross, `high` wins."""
+    inside = op.Equal(x, op.Clip(x, low, high))
     if low is None or high is None:
-        inside = op.Equal(x, y)
         return lambda: masked(g, inside), *[lambda: op.Where(inside, 0.0, g)] * 2
     return (
-        lambda: masked(g, op.Equal(x, y) if low.constant and high.constant else (x >= low) & (x <= high)),
+        lambda: masked(g, inside if low.constant and high.constant else inside & (low <= high)),
         lambda: only_where((x < low) & (low <= high), g),
         lambda: only_where((x > high) | (low > high), g),
     )

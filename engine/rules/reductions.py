@@ -18,6 +18,7 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, op
 from engine.ir.dims import product
+from engine.ir.graph import Node
 from engine.ir.types import INT64
 from engine.rules.registry import no_gradient, rule
 
@@ -28,6 +29,7 @@ no_gradient("ArgMax ArgMin NonZero", "its result is an index")
 class Reduction:
     """A reduction of `x`, seen with the reduced axes kept, so that everything broadcasts against `x`."""
 
+    op: str
     x: Value
     axes: Axes
     keepdims: bool
@@ -69,11 +71,12 @@ def reduction(ops: str) -> Callable[[Formula], Formula]:
             x: Value,
             given: Value | None = None,
             *,
+            node: Node,
             axes: Sequence[int] = (),
             keepdims: int = 1,
             noop_with_empty_axes: int = 0,
         ) -> Value:
-            over = Reduction(x, _axes(x, given, axes, bool(noop_with_empty_axes)), bool(keepdims))
+            over = Reduction(node.op, x, _axes(x, given, axes, bool(noop_with_empty_axes)), bool(keepdims))
             return formula(over.kept(g), over.kept(y), x, over)
 
         return formula
@@ -106,7 +109,7 @@ def mean(g: Value, y: Value, x: Value, over: Reduction) -> Value:
 @reduction("ReduceMax ReduceMin")
 def extremum(g: Value, y: Value, x: Value, over: Reduction) -> Value:
     """Elements that tie share the gradient."""
-    chosen = op.Equal(x, y)
+    chosen = op.Equal(x, reduce(over.op, x, over.axes, keepdims=True))
     wide = widened(g)
     return only_where(chosen, (wide / over.sum(indicator(chosen, wide))).cast(g.dtype))
 
