@@ -19,9 +19,10 @@ def dequantize_late(model: Model, backward: Backward) -> None:
     graph = backward.graph
     if not any(node.op == "DequantizeLinear" for node in graph.nodes):
         return
-    types, latest = graph.types, ""
+    types = graph.types
     nodes: list[Node] = []
-    flowing = {name for name, connection in zip(graph.inputs, backward.inputs) if connection.is_gradient}
+    provided = [name for name, connection in zip(graph.inputs, backward.inputs) if connection.is_gradient]
+    flowing, latest = set(provided), next((name for name in provided if _is_float_array(types[name])), "")
 
     def emit(op: str, inputs: tuple[str, ...], known: Type, **attributes: object) -> str:
         types[name := model.new_name("wait")] = known
