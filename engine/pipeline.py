@@ -12,6 +12,7 @@ from engine.ir.model import Model
 from engine.ir.read import read_model
 from engine.ir.weights import make_weights_inputs
 from engine.ir.write import write_model
+from engine.stitch.dequantize_late import dequantize_late
 from engine.stitch.strategies import stitcher_for
 from schemas.autodiff import AutodiffOptions, PairOptions, StitchOptions
 
@@ -19,6 +20,8 @@ from schemas.autodiff import AutodiffOptions, PairOptions, StitchOptions
 def compile_gradient(source: ModelProto, options: AutodiffOptions, context: Context) -> Compilation:
     compilation = differentiate(*read_request(source, options, context), options, context)
     backward = compilation.backward
+    if options.target == "onnx":
+        dequantize_late(compilation.model, backward)
     compilation.model.warnings += export_warnings(backward.forward, backward.outputs)
     return compilation
 

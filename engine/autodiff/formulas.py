@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.autodiff.recipes import Contributions, Recipes
 from engine.build.builder import Builder
 from engine.build.value import Value, named
-from engine.ir.graph import Node
+from engine.ir.graph import Node, changes_nothing
 from engine.ir.types import BFLOAT16, FLOAT16
 from engine.rules.patterns import COMPOSITES, EITHER, Composite, Pattern
 
@@ -84,7 +84,7 @@ class Formulas:
         if pattern.op == EITHER:
             return self._tensor(pattern.operands[0], name, so_far) or self._tensor(pattern.operands[1], name, so_far)
         node = self._producers.get(name)
-        while node and node.op in ("Cast", "Identity") and self._types[node.inputs[0]].dtype == known.dtype:
+        while node and changes_nothing(node, self._types):
             inside += (name,)
             node = self._producers.get(name := node.inputs[0])
         if pattern.name in names:

@@ -110,6 +110,10 @@ class Graph:
         return finished
 
 
+def changes_nothing(node: Node, types: Mapping[str, Type]) -> bool:
+    return node.op in ("Identity", "Cast") and types[node.inputs[0]].dtype == types[node.outputs[0]].dtype != 0
+
+
 def is_random(node: Node, types: Mapping[str, Type]) -> bool:
     """Whether running `node` again may give other values. Such a node is never recomputed."""
     if node.graphs:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from engine.build.builder import constant_node
 from engine.ir.attributes import shared_attributes
 from engine.ir.backward import Backward, Connection
-from engine.ir.graph import Node, is_random
+from engine.ir.graph import Node, changes_nothing, is_random
 from engine.ir.model import Model
 
 
@@ -38,27 +38,28 @@ class _Recomputation:
 
     def run(self) -> list[str]:
         graph, pending = self.backward.graph, self.pending
+        replaced, names = set(pending), dict[str, str]()
         for node in graph.nodes:
-            for name in node.inputs:
-                if name in pending:
-                    self._supply(name)
+            if not replaced.isdisjoint(node.inputs):
+                names |= {
+                    name: self._supply(pending.pop(name)) for name in dict.fromkeys(node.inputs) if name in pending
+                }
+                node = node.renamed(names)
             self.nodes.append(node)
-        for name in graph.outputs:
-            if name in pending:
-                self._supply(name)
+        for name in dict.fromkeys(graph.outputs):
+            if name in replaced and (made := names.get(name) or self._supply(pending[name])) != name:
+                self.nodes.append(Node("Identity", (made,), (name,)))
         graph.nodes = self.nodes
         return self.draws
 
-    def _supply(self, name: str) -> None:
-        fwd_id = self.pending.pop(name)
+    def _supply(self, fwd_id: str) -> str:
         stack = [fwd_id]
         while stack:
             if stack[-1] in self.present:
                 stack.pop()
             elif missing := self._obtain(stack[-1]):
                 stack += reversed(missing)
-        if self.present[fwd_id] != name:
-            self.nodes.append(Node("Identity", (self.present[fwd_id],), (name,)))
+        return self.present[fwd_id]
 
     def _obtain(self, fwd_id: str) -> list[str]:
         """Make the tensor present, or return what has to be present first."""
@@ -68,7 +69,11 @@ class _Recomputation:
             if node := node or (None if self._is_drawn(fwd_id) else producer):
                 if missing := [name for name in node.inputs if name not in self.present]:
                     return missing
-                self.nodes.append(self._copy(node))
+                # ONNX Runtime's optimizer can break a graph as it removes such nodes, so none is copied.
+                if changes_nothing(node, forward.types):
+                    self.present[fwd_id] = self.present[node.inputs[0]]
+                else:
+                    self.nodes.append(self._copy(node))
                 return []
             self.draws.append(fwd_id)
         self.backward.graph.inputs.append(self._define(fwd_id))

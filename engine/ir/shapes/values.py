@@ -100,6 +100,8 @@ def cast(_: Attributes, result: Type, x: Type, like: Type | None = None) -> Elem
         return x.value
     if x.dtype in INTEGER_BITS and result.dtype in INTEGER_BITS:
         return tuple([_in_range(item, result.dtype) for item in x.value])
+    if x.constant is not None and result.dtype in INTEGER_BITS:
+        return tuple([int(item) if abs(item) < 2**24 else None for item in x.constant])
     if x.constant is None or result.dtype not in FLOATS:
         return None
     with np.errstate(over="ignore"):

@@ -94,15 +94,15 @@ class Slices:
 def scatter_elements(
     g: Value, y: Value, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Gradients:
-    return _scattered(g, y, x, updates, Elements(indices, axis), reduction)
+    return _scattered(g, x, updates, Elements(indices, axis), reduction)
 
 
 @rule("ScatterND", wrt=(0, 2))
 def scatter_nd(g: Value, y: Value, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Gradients:
-    return _scattered(g, y, x, updates, Slices(indices), reduction)
+    return _scattered(g, x, updates, Slices(indices), reduction)
 
 
-def _scattered(g: Value, y: Value, x: Value, updates: Value, at: Places, reduction: str) -> Gradients:
+def _scattered(g: Value, x: Value, updates: Value, at: Places, reduction: str) -> Gradients:
     match reduction:
         case "none":
             return lambda: at.write(g, zeros_like(updates), "none"), None, lambda: at.surviving(x, at.read(g))
@@ -115,7 +115,8 @@ def _scattered(g: Value, y: Value, x: Value, updates: Value, at: Places, reducti
         case "mul":
             return lambda: at.write(g, updates, "mul"), None, lambda: at.read(g) * _other_factors(x, updates, at)
         case "max" | "min":  # Those that tie share the gradient.
-            kept, taken, wide = op.Equal(x, y), op.Equal(updates, at.read(y)), widened(g)
+            best, wide = at.write(x, updates, reduction), widened(g)
+            kept, taken = op.Equal(x, best), op.Equal(updates, at.read(best))
             share = (wide / at.write(indicator(kept, wide), indicator(taken, wide), "add")).cast(g.dtype)
             return lambda: only_where(kept, share), None, lambda: only_where(taken, at.read(share))
     raise CannotDifferentiate(f"ONNX has no reduction {reduction!r}")
