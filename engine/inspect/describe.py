@@ -12,12 +12,12 @@ from engine.context import Context
 from engine.inspect.merged import Merges
 from engine.inspect.origins import Origins
 from engine.inspect.reach import find_reach
-from engine.inspect.split import WeightBytes, compared_splits, recorded_splits
+from engine.inspect.separate import plan_copies
+from engine.inspect.split import WeightBytes, find_splits
 from engine.ir.dims import Dim, Sym, of_atom, substitute
 from engine.ir.graph import Graph
 from engine.ir.types import Type
 from engine.pipeline import read_request
-from engine.inspect.separate import plan_copies
 from schemas.autodiff import AutodiffOptions
 from schemas.inspect import InspectOptions
 
@@ -62,8 +62,7 @@ def _graph(graph: Graph, sizes: Sizes) -> dict[str, Any]:
 def _weights(graph: Graph, read: WeightBytes) -> list[dict[str, Any]]:
     origins = Origins(graph)
     copies = plan_copies(Merges(origins))
-    shown, possible = compared_splits(origins, read)
-    splits = recorded_splits(origins) | shown
+    splits, possible = find_splits(origins, read)
     return [
         _tensor(name, graph.types[name], {})
         | {

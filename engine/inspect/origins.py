@@ -22,6 +22,7 @@ LAYERS = frozenset(
     "InstanceNormalization LayerNormalization RMSNormalization".split()
 )
 """Operators whose stored operands are nearly always learned."""
+INITIAL_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6)}
 BUFFER_NAME = re.compile(r"(^|[._])(inv_freq|running_mean|running_var|(cos|sin)_(cached?|table)|mask|pe)$")
 
 
@@ -68,8 +69,8 @@ class Origins:
         return found
 
     @cached_property
-    def _buffers(self) -> set[str]:
-        return traces.buffers(traces.note(self._source.metadata_props, traces.SIGNATURE))
+    def _parameters(self) -> set[str]:
+        return traces.parameters(traces.note(self._source.metadata_props, traces.SIGNATURE))
 
     def note(self, weight: str, key: str) -> str:
         return traces.note(self._described[weight].metadata_props, key) if weight in self._described else ""
@@ -80,7 +81,8 @@ class Origins:
 
     def parameter(self, weight: str) -> str:
         """The weight's name before the export. Empty if that is lost."""
-        return next((name for name in self.folded_from(weight) or [weight] if not is_made_up(name)), "")
+        names = [name for name in self.folded_from(weight) or [weight] if not is_made_up(name)]
+        return max(names, key=lambda name: "." in name, default="")
 
     def modules(self, weight: str) -> list[str]:
         """The modules that use the weight, the one that it is named after first."""
@@ -96,20 +98,25 @@ class Origins:
         if use.views and traces.is_alias(use.views[0]) and not is_made_up(alias := use.views[0].outputs[0]):
             return [alias, module] if module else [alias]
         leaf = self.parameter(weight).rpartition(".")[2] or ("bias" if use.position == 2 else "weight")
+        if use.node.op == "BatchNormalization" and use.position:
+            leaf = ("weight", "bias", "running_mean", "running_var")[use.position - 1]
         return [f"{module}.{leaf}", module] if module else []
 
     def looks_constant(self, weight: str) -> bool:
         """Whether the weight seems to be a table, a mask or a statistic, which was never learned."""
         if kind := self.note(weight, traces.INPUT_KIND):
             return kind != "PARAMETER"
+        if (sources := self.folded_from(weight)) and self._parameters:
+            return self._parameters.isdisjoint(sources)
         if parameter := self.parameter(weight):
-            return parameter in self._buffers or bool(BUFFER_NAME.search(parameter))
-        if self.folded_from(weight):
+            return bool(BUFFER_NAME.search(parameter))
+        if sources:
             return True
         # A normalization's scale and bias lose their names when they are reshaped to broadcast.
         is_vector = sum(size != 1 for size in self.graph.initializers[weight].dims) == 1
         learning = LAYERS | {"Mul", "Add"} if is_vector else LAYERS
-        return not any(use.node.op in learning or use.node.graphs for use in self.uses[weight])
+        uses = [use for use in self.uses[weight] if use.position not in INITIAL_STATES.get(use.node.op, ())]
+        return not any(use.node.op in learning or use.node.graphs for use in uses)
 
 
 def is_made_up(name: str) -> bool:

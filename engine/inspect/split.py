@@ -37,8 +37,8 @@ def recorded_splits(origins: Origins) -> dict[str, list[str]]:
     return splits
 
 
-def compared_splits(origins: Origins, read: WeightBytes) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """The splits that only values can show: those that they do, and those whose values are not at hand."""
+def find_splits(origins: Origins, read: WeightBytes) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """The splits that the exporter recorded or that values show, and those that values not at hand might."""
     tensors = origins.graph.initializers
     shown: dict[str, list[str]] = defaultdict(list)
     possible: dict[str, list[str]] = defaultdict(list)
@@ -53,7 +53,7 @@ def compared_splits(origins: Origins, read: WeightBytes) -> tuple[dict[str, list
             found = shown
         found[first].append(second)
         found[second].append(first)
-    return dict(shown), dict(possible)
+    return recorded_splits(origins) | shown, dict(possible)
 
 
 def _suspects(origins: Origins) -> Iterator[tuple[str, str, bool]]:

@@ -13,7 +13,7 @@ SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 
 _QUOTED = re.compile(r"'([^']*)'")
 _PLACEHOLDER = re.compile(r"%([pbc]_\w+)")
-_BUFFER = re.compile(r"(?:BUFFER|CONSTANT_TENSOR) target='([^']*)'")
+_PARAMETER = re.compile(r"PARAMETER target='([^']*)'")
 _ALIAS_NODE = re.compile(r"Identity_\d+")
 
 
@@ -29,8 +29,8 @@ def listed(text: str) -> list[str]:
     return _QUOTED.findall(text)
 
 
-def buffers(signature: str) -> set[str]:
-    return set(_BUFFER.findall(signature))
+def parameters(signature: str) -> set[str]:
+    return set(_PARAMETER.findall(signature))
 
 
 def module_of(node: Node) -> str:

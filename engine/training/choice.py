@@ -1,15 +1,17 @@
 """Works out which weights a request trains, and refuses to guess where the exporter merged or split them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from engine.autodiff.selection import differentiable_inputs
 from engine.errors import Refused, quoted
 from engine.inspect.merged import Merges, Part
-from engine.inspect.origins import Origins, matches
-from engine.inspect.split import WeightBytes, compared_splits, recorded_splits
+from engine.inspect.origins import Origins, Use, matches
+from engine.inspect.separate import plan_copies
+from engine.inspect.split import WeightBytes, find_splits
 from engine.inspect.weights import describe_merged, describe_split, other_names
 from engine.ir.graph import Graph
-from engine.inspect.separate import plan_copies
+from engine.rules import RULES
 from engine.training.statistics import running_statistics
 from schemas.training import TrainStepOptions
 
@@ -22,38 +24,55 @@ class Choice:
     warnings: list[str]
 
 
-def choose_weights(graph: Graph, trainable: list[str], options: TrainStepOptions, read: WeightBytes) -> Choice:
-    """`trainable` are the weights that patterns range over."""
-    origins = Origins(graph)
+def choose_weights(graph: Graph, options: TrainStepOptions, read: WeightBytes) -> Choice:
+    origins, copying = Origins(graph), options.merged_weights == "copy"
     plans = plan_copies(Merges(origins))
     known_as = {weight: [weight, *names] for weight, names in other_names(graph).items()}
-    if options.merged_weights == "copy":
+    if copying:
         known_as = _with_copies(known_as, plans)
     origin = {name: weight for weight, plan in plans.items() for name in plan if name in known_as}
-    trained = _selected(graph, options.grads_required, known_as, origin, set(trainable))
+    candidates = [name for name in differentiable_inputs(graph) if name in origins.uses and name not in plans]
+    constants = [weight for weight in candidates if origins.looks_constant(weight)]
+    eligible = set(candidates).difference(constants) | _learned_parts(plans, copying)
+    trained = _selected(graph, options.grads_required, known_as, origin, eligible)
     weights = list(dict.fromkeys(origin.get(name, name) for name in trained))
 
     merged = [weight for weight in dict.fromkeys([*weights, *running_statistics(origins)]) if weight in plans]
-    shown, possible = compared_splits(origins, read)
-    splits = recorded_splits(origins) | shown
-    split = [weight for weight in weights if weight in splits]
-    _refuse_unless_chosen(options, merged, split, splits)
+    splits, possible = find_splits(origins, read)
+    _refuse_unless_chosen(options, merged, [weight for weight in weights if weight in splits], splits)
+    warnings = list(_doubts(options.grads_required, weights, possible, constants))
+    return Choice(trained, [plans[weight] for weight in merged if copying], warnings)
 
-    warnings = []
-    if suspects := [name for weight in weights if weight in possible for name in (weight, *possible[weight])]:
-        warnings.append(
+
+def _doubts(
+    entries: list[str], trained: list[str], possible_splits: Mapping[str, list[str]], constants: list[str]
+) -> Iterator[str]:
+    if suspects := [name for w in trained if w in possible_splits for name in (w, *possible_splits[w])]:
+        yield (
             f"{quoted(dict.fromkeys(suspects))} may be one tied parameter that the exporter split, in which case "
             "training unties it. Their values, which would tell, are not at hand."
         )
-    by_pattern = [weight for weight in weights if weight not in options.grads_required]
-    if constants := [weight for weight in by_pattern if origins.looks_constant(weight)]:
-        warnings.append(f"A pattern chose {quoted(constants)} for training, which looks like a constant.")
-    return Choice(trained, [plans[weight] for weight in merged if options.merged_weights == "copy"], warnings)
+    patterns, chosen = [entry for entry in entries if "*" in entry], set(trained)
+    if left := [w for w in constants if w not in chosen and any(matches(pattern, [w]) for pattern in patterns)]:
+        yield f"What looks like a constant is trained only if named in full, so {quoted(left)} is not."
+
+
+def _learned_parts(plans: Mapping[str, dict[str, Part]], copying: bool) -> set[str]:
+    """A fresh norm's scale is merged with its running variance, and only one of the two is learned."""
+    eligible: set[str] = set()
+    for weight, plan in plans.items():
+        parts = [name for name, part in plan.items() if not all(map(_is_statistic, part.uses))]
+        eligible.update(parts if copying else [weight] * bool(parts))
+    return eligible
+
+
+def _is_statistic(use: Use) -> bool:
+    return use.node.op in RULES and use.position in RULES[use.node.op].statistics
 
 
 def _with_copies(known_as: dict[str, list[str]], plans: Mapping[str, dict[str, Part]]) -> dict[str, list[str]]:
     """A pattern for one layer then chooses that layer's copy alone."""
-    result = {}
+    result: dict[str, list[str]] = {}
     for weight, names in known_as.items():
         plan = plans.get(weight, {})
         if plan and all(part.names for part in plan.values()):
@@ -77,7 +96,7 @@ def _selected(
         if entry in known_as or entry in inputs:
             found = copies.get(entry, [entry])
         elif "*" in entry:
-            found = [w for w, names in known_as.items() if origin.get(w, w) in trainable and matches(entry, names)]
+            found = [w for w, names in known_as.items() if w in trainable and matches(entry, names)]
         else:
             found = []
         chosen |= dict.fromkeys(found)
@@ -91,7 +110,8 @@ def _selected(
 def _refuse_unless_chosen(
     options: TrainStepOptions, merged: list[str], split: list[str], splits: Mapping[str, list[str]]
 ) -> None:
-    problems, tensors = [], []
+    problems: list[str] = []
+    tensors: list[str] = []
     if merged and options.merged_weights == "refuse":
         advice = 'Set mergedWeights to "copy" to give each its own tensor, or to "asIs" to train them as one.'
         problems += describe_merged(merged), advice

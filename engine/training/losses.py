@@ -30,7 +30,7 @@ def add_loss(model: Model, loss: Loss) -> AddedLoss:
             target = extension.input("target", x.type.plain)
             value = reduce_mean(ELEMENTWISE[loss.type](widened(x), widened(target)))
         name = extension.keep(retyped(value, Type(value.dtype, ())), "loss")
-    return AddedLoss(name, target and target.name)
+    return AddedLoss(name, target.name if target else None)
 
 
 def _subject(graph: Graph, loss: Loss) -> str:

@@ -4,11 +4,11 @@ from onnx import ModelProto
 
 from engine.autodiff.custom import CustomGradients
 from engine.autodiff.joint import join
-from engine.autodiff.selection import differentiable_inputs
 from engine.build.value import named
 from engine.compilation import Reply
 from engine.context import Context
 from engine.errors import Refused, quoted
+from engine.inspect.separate import separate
 from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.ir.types import FLOATS
@@ -19,7 +19,6 @@ from engine.training.choice import choose_weights
 from engine.training.extension import extending
 from engine.training.losses import add_loss
 from engine.training.optimizers import Update, check_optimizer
-from engine.inspect.separate import separate
 from engine.training.statistics import carry_statistics
 from schemas.autodiff import AutodiffOptions
 from schemas.training import TrainStepOptions
@@ -59,7 +58,7 @@ def train_step(source: ModelProto, options: TrainStepOptions, context: Context) 
 def _read(source: ModelProto, options: TrainStepOptions, context: Context) -> tuple[Model, CustomGradients, list[str]]:
     """The model, with merged weights separated if the request says so, and the weights to train."""
     model, custom = read_request(source, _as_autodiff(options, options.grads_required), context)
-    choice = choose_weights(model.main, differentiable_inputs(model.main), options, context.weight_bytes)
+    choice = choose_weights(model.main, options, context.weight_bytes)
     if choice.copies:
         separate(source.graph, choice.copies)
         model, custom = read_request(source, _as_autodiff(options, choice.trained), context)
@@ -69,7 +68,7 @@ def _read(source: ModelProto, options: TrainStepOptions, context: Context) -> tu
 
 def _as_autodiff(options: TrainStepOptions, trained: list[str], loss: str | None = None) -> AutodiffOptions:
     shared = {name: value for name, value in options if name in AutodiffOptions.model_fields}
-    return AutodiffOptions.model_construct(**shared | {"grads_required": trained, "loss": loss})
+    return AutodiffOptions().model_copy(update=shared | {"grads_required": trained, "loss": loss})
 
 
 def _check_trainable(graph: Graph, trained: list[str], statistics: list[str]) -> None:

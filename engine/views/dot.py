@@ -18,12 +18,10 @@ def to_dot(compilation: Compilation) -> str:
     lines = [_PREAMBLE, *_cluster("forward", forward, ids), *_cluster("backward", backward, ids)]
     lines += [f"  {ids[source]} -> {ids[box]};" for box in forward.boxes for source in box.sources]
     lines += [f"  {ids[box]} -> {ids[source]} [dir=back];" for box in backward.boxes for source in box.sources]
-    saved = {name: box for box in forward.boxes if box.kind == "saved" for name in box.tensors}
-    lines += [
-        f'  {ids[saved[box.tensors[0]]]} -> {ids[box]} [style=dashed, color="{STYLES["saved"].line}", constraint=false];'
-        for box in backward.boxes
-        if box.kind == "saved"
-    ]
+    origin = {name: box for box in forward.boxes for name in box.tensors}
+    handover = f'[style=dashed, color="{STYLES["saved"].line}", constraint=false]'
+    saved = [box for box in backward.boxes if box.kind == "saved" and box.tensors[0] in origin]
+    lines += [f"  {ids[origin[box.tensors[0]]]} -> {ids[box]} {handover};" for box in saved]
     kinds = {box.kind for box in ids}
     key = "".join(f'<td bgcolor="{style.fill}">{style.meaning}</td>' for kind, style in STYLES.items() if kind in kinds)
     if key:

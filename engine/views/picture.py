@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from engine.compilation import Compilation
@@ -77,9 +77,9 @@ def picture(compilation: Compilation) -> tuple[Panel, Panel]:
     right |= {name: Tensor("gradient", fwd_id) for name, fwd_id in zip(graph.outputs, backward.outputs)}
     nodes: dict[Node, Kind] = {node: "forward" for node in forward.nodes if node.op != "Constant"}
     backward_nodes = _backward_kinds(backward)
-    collapsed = max(len(nodes) + len(left), len(backward_nodes) + len(right)) > MOST_BOXES
+    collapsed = _is_crowded(nodes, left) or _is_crowded(backward_nodes, right)
     if not collapsed:
-        boxes = _in_full(forward, nodes, left), _in_full(graph, backward_nodes, right)
+        boxes = _in_full(forward, nodes, left), _repeating_values(_in_full(graph, backward_nodes, right))
     else:
         sections = forward_sections(forward, list(nodes))
         recomputed = {node for node, kind in backward_nodes.items() if kind == "recomputed"}
@@ -87,6 +87,10 @@ def picture(compilation: Compilation) -> tuple[Panel, Panel]:
         boxes = _collapsed(sections, nodes, left), _collapsed(mirrored, backward_nodes, right)
     titles = f"Forward: {_short(forward.id)}", f"Backward: {_short(graph.id)}"
     return Panel(titles[0], boxes[0], collapsed), Panel(titles[1], boxes[1], collapsed)
+
+
+def _is_crowded(nodes: Collection[Node], tensors: Collection[str]) -> bool:
+    return len(nodes) + len(tensors) > MOST_BOXES or sum(len(node.inputs) for node in nodes) > 3 * MOST_BOXES
 
 
 def _backward_kinds(backward: Backward) -> dict[Node, Kind]:
@@ -122,6 +126,18 @@ def _in_full(graph: Graph, nodes: Mapping[Node, Kind], tensors: Mapping[str, Ten
     return boxes
 
 
+def _repeating_values(boxes: list[Box]) -> list[Box]:
+    """A forward tensor is shown anew beside each node that reads it, in place of long arrows."""
+    values = {box for box in boxes if box.tensors and box.kind != "gradient"}
+    repeated: list[Box] = []
+    for box in boxes:
+        if box not in values:
+            copies = {source: replace(source, caption="") for source in box.sources if source in values}
+            box.sources = {copies.get(source, source): None for source in box.sources}
+            repeated += *copies.values(), box
+    return repeated
+
+
 def _collapsed(
     sections: Mapping[Node, Section], nodes: Mapping[Node, Kind], tensors: Mapping[str, Tensor]
 ) -> list[Box]:
@@ -155,7 +171,8 @@ def _collapsed(
 
 
 def _section_box(section: Section, kind: Kind, members: Sequence[Node]) -> Box:
-    return Box(kind, _short(section.title), f"{len(members)} node{'s' * (len(members) > 1)}")
+    title = "for " * (kind == "recomputed") + _short(section.title)
+    return Box(kind, title, f"{len(members)} node{'s' * (len(members) > 1)}")
 
 
 def _bundles(tensors: Sequence[Tensor]) -> dict[Kind, Box]:
@@ -172,9 +189,11 @@ def _tensor_box(tensors: Sequence[Tensor], caption: str = "") -> Box:
 
 
 def _drop_implied_arrows(boxes: Sequence[Box]) -> None:
-    """A mask that every layer reads would otherwise have an arrow to each."""
+    """A mask that every layer reads would otherwise have an arrow to each, as would one long recomputation."""
     ancestors: dict[Box, set[Box]] = {}
     for box in boxes:
+        if box.kind == "recomputed":
+            box.sources = {source: None for source in box.sources if source.kind != "recomputed"}
         remote: set[Box] = set().union(*(ancestors[source] for source in box.sources))
         ancestors[box] = remote.union(box.sources)
         box.sources = {source: None for source in box.sources if source not in remote}

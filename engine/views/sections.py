@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate, groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
 from engine.inspect.origins import Origins
@@ -22,7 +21,7 @@ class Section(NamedTuple):
 
 def forward_sections(graph: Graph, nodes: Sequence[Node]) -> dict[Node, Section]:
     origins = Origins(graph)
-    owners = {use.node: origins.parameter(w).rpartition(".")[0] for w, uses in origins.uses.items() for use in uses}
+    owners = {u[0].node: origins.parameter(w).rpartition(".")[0] for w, u in origins.uses.items() if len(u) == 1}
     paths = [(module_of(node) or owners.get(node, "")).split(".") for node in nodes]
     runs = _module_runs(paths) or _even_runs(len(nodes))
     sections = [Section(number, title) for number, (title, length) in enumerate(runs) for _ in range(length)]
@@ -66,8 +65,13 @@ def _module_runs(paths: Sequence[Sequence[str]]) -> list[tuple[str, int]]:
                 best = _joined(runs)
             break
         best = runs
-    shared = commonprefix([title for title, _ in best]).rpartition(".")[0]
-    return [(title.removeprefix(f"{shared}."), length) for title, length in best] if len(best) > 1 else []
+    return _without_common_parents(best) if len(best) > 1 else []
+
+
+def _without_common_parents(runs: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    while all(title.startswith(parent := runs[0][0].partition(".")[0] + ".") for title, _ in runs):
+        runs = [(title.removeprefix(parent), length) for title, length in runs]
+    return runs
 
 
 def _runs(modules: Sequence[str]) -> list[tuple[str, int]]:

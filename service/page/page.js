@@ -158,7 +158,9 @@ function showInfo({ bwdGraphId, expectedInputs, expectedOutputs }) {
 
 function showCurve(report) {
   const [left, right, top, bottom] = [62, 440, 14, 132];
-  const most = (key) => Math.max(report[key], ...report.curve.map((point) => point[key]));
+  // The other points are there for their peaks.
+  const curve = report.curve.filter((point, at, all) => all.slice(0, at).every((p) => p.savedBytes > point.savedBytes));
+  const most = (key) => Math.max(report[key], ...curve.map((point) => point[key]));
   const [mostFlops, mostBytes] = [most("extraFlops"), most("savedBytes")];
   const x = (point) => left + 12 + (right - left - 12) * (point.extraFlops / mostFlops || 0);
   const y = (point) => bottom - (bottom - top) * (point.savedBytes / mostBytes || 0);
@@ -179,8 +181,8 @@ function showCurve(report) {
   label("0%", left + 12, bottom + 22, "middle");
   label("recomputation", (left + right) / 2, bottom + 22, "middle");
   label(percent(mostFlops), right, bottom + 22, "middle");
-  draw("polyline", { class: "line", points: report.curve.map((point) => `${x(point)},${y(point)}`).join(" ") });
-  for (const point of report.curve) {
+  draw("polyline", { class: "line", points: curve.map((point) => `${x(point)},${y(point)}`).join(" ") });
+  for (const point of curve) {
     const dot = draw("circle", { class: "point", cx: x(point), cy: y(point), r: 5 });
     draw("title", {}, describe(point), dot);
     dot.onclick = () => {

@@ -35,7 +35,7 @@ def command(
     from service.settings import Settings
 
     try:
-        with NpzFile(state, allow_pickle=False) as archive:
+        with state.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
             values = dict(archive)
     except (BadZipFile, ValueError, EOFError) as error:
         raise Unreadable("unreadable_state", f"{state} is not an .npz file of arrays: {error}.") from None

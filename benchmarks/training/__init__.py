@@ -1,0 +1,1 @@
+"""Training with /train-step against training with PyTorch."""

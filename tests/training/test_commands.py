@@ -1,0 +1,54 @@
+"""From the command line and over HTTP, on a model whose weights lie in a file beside it."""
+
+import base64
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from schemas.training import TrainStepReply
+from tests.servers import gradstitch
+from tests.support.gradients import parse
+from tests.training.runs import SGD, SQUARES, train
+
+RNG = np.random.default_rng(0)
+FROZEN, TRAINED, X = (RNG.normal(size=(32, 32)).astype(np.float32) for _ in range(3))
+BATCH = {"x": X, "target": np.zeros_like(X)}
+EXPECTED = TRAINED - 0.1 * (X @ FROZEN).T @ (X @ FROZEN @ TRAINED) * 2 / X.size
+
+
+@pytest.fixture
+def model():
+    model = parse("g (float[n, 32] x) => (float[n, 32] y) { h = MatMul(x, frozen)  y = MatMul(h, trained) }")
+    model.graph.initializer.extend(map(numpy_helper.from_array, (FROZEN, TRAINED), ("frozen", "trained")))
+    return model
+
+
+def test_train_and_write_back(model, tmp_path, server):
+    path, out, tuned = tmp_path / "model.onnx", tmp_path / "step", tmp_path / "new" / "tuned.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+    options = "--wrt trained --loss mse --optimizer sgd --lr 0.1 --momentum 0.9 --json".split()
+    info = json.loads(gradstitch("train-step", path, "--out", out, "--url", server.url, *options).stdout)
+    _, state = train(info | {"stepGraph": onnx.load(out / "step.onnx")}, [BATCH])
+    np.savez(tmp_path / "state.npz", **state)
+
+    assert gradstitch("write-back", path, tmp_path / "state.npz", "--out", tuned).returncode == 0
+    frozen, trained = map(numpy_helper.to_array, onnx.load(tuned).graph.initializer)
+    np.testing.assert_array_equal(frozen, FROZEN)
+    np.testing.assert_allclose(trained, EXPECTED, atol=1e-4)
+    for arguments, code in (
+        ((tmp_path / "state.npz", "-o", path), "would_overwrite"),
+        ((path, "-o", tuned), "unreadable"),
+    ):
+        refused = gradstitch("write-back", path, *arguments)
+        assert refused.returncode == 1 and code in refused.stderr
+
+
+def test_the_route(model, client):
+    options = {"gradsRequired": ["trained"], "loss": SQUARES, "optimizer": SGD, "graphFormat": "onnx"}
+    files = {"fwdGraph": model.SerializeToString()}
+    reply = client.post("/train-step", files=files, data={"options": json.dumps(options)}).json()
+    step = onnx.load_from_string(base64.b64decode(TrainStepReply(**reply).step_graph.data))
+    np.testing.assert_allclose(train(reply | {"stepGraph": step}, [BATCH])[1]["trained"], EXPECTED, atol=1e-4)
