@@ -10,7 +10,7 @@ from engine.build.builder import Builder
 from engine.build.value import Value, named
 from engine.ir.graph import Node, changes_nothing
 from engine.ir.types import BFLOAT16, FLOAT16
-from engine.rules.patterns import COMPOSITES, EITHER, Composite, Pattern
+from engine.rules.patterns import EITHER, FORMULAS, Formula, Pattern
 
 COMMUTATIVE = frozenset({"Add", "Mul"})
 PRECISION = {FLOAT16: 1e-3, BFLOAT16: 8e-3}
@@ -23,14 +23,14 @@ class Match(NamedTuple):
     """The tensors between `x` and the result."""
 
 
-class Formulas:
+class FormulaFinder:
     def __init__(self, builder: Builder, recipes: Recipes, varied: Container[str], exposed: set[str]) -> None:
         """A formula that holds an `exposed` tensor, whose gradient is wanted or stopped, is not taken whole."""
         self._producers, self._types = builder.producers, builder.types
         self._recipes = recipes
         self._varied = varied
         self._exposed = exposed
-        self._candidates: dict[tuple[str, ...], list[Composite]] = {}
+        self._candidates: dict[tuple[str, ...], list[Formula]] = {}
 
     def gradient(self, node: Node, g: list[Value | None]) -> Contributions:
         """If `node` ends a formula, the gradient of its argument. The nodes inside get none from it."""
@@ -45,13 +45,13 @@ class Formulas:
                     return contributions
         return ()
 
-    def _matches(self, node: Node) -> Iterator[tuple[Composite, Match]]:
+    def _matches(self, node: Node) -> Iterator[tuple[Formula, Match]]:
         # Nearly every node is ruled out by the operators that feed it.
         feeding = [source.op if (source := self._producers.get(name)) else "" for name in node.inputs]
         if (candidates := self._candidates.get(key := (node.op, *feeding))) is None:
             candidates = self._candidates[key] = [
                 entry
-                for entry in COMPOSITES[node.op]
+                for entry in FORMULAS[node.op]
                 if {"Cast", "Identity"}.intersection(feeding)
                 or all(
                     part.op in ("", EITHER, *feeding) for part in entry.pattern.operands if isinstance(part, Pattern)
@@ -98,6 +98,6 @@ class Formulas:
         return self._operands(pattern, node, Match(names, (*inside, name)))
 
 
-def _apply(entry: Composite, g: list[Value | None], node: Node, names: dict[str, str]) -> Contributions:
+def _apply(entry: Formula, g: list[Value | None], node: Node, names: dict[str, str]) -> Contributions:
     gradient = entry.gradient(g[0], named(node.outputs[0]), **{key: named(name) for key, name in names.items()})
     return [(names["x"], gradient)] if gradient else []

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from engine.autodiff.accumulate import Gradients
-from engine.autodiff.formulas import Formulas
+from engine.autodiff.formulas import FormulaFinder
 from engine.autodiff.paths import Path, PathFinder, Step
 from engine.autodiff.recipes import Contributions, Recipes
 from engine.autodiff.unsupported import Unsupported
@@ -20,7 +20,7 @@ from engine.ir.graph import Node, is_random, live_nodes
 from engine.ir.nodes import FAULTS, invalid_node
 from engine.ir.types import gradient_type
 from engine.rules import RULES
-from engine.rules.patterns import COMPOSITES
+from engine.rules.patterns import FORMULAS
 from engine.rules.registry import Lowering, Placed, Rule
 
 CallRule = Callable[[Step, list[Value | None]], Contributions | None]
@@ -48,7 +48,7 @@ class Sweep:
         gradients, stopped, builder = Gradients(), set(stops), current()
         types = builder.types
         recipes = Recipes(builder)
-        formulas = Formulas(builder, recipes, path.varied, stopped | path.sources)
+        formulas = FormulaFinder(builder, recipes, path.varied, stopped | path.sources)
         for name, seed in seeds:
             gradients.add(name, seed)
         for step in path.steps:
@@ -59,7 +59,7 @@ class Sweep:
             try:
                 if node.op not in RULES or node.op in self.overridden:
                     contributions = self._by_call_rule(step, g)
-                elif node.op in COMPOSITES and not self.overridden and (whole := formulas.gradient(node, g)):
+                elif node.op in FORMULAS and not self.overridden and (whole := formulas.gradient(node, g)):
                     contributions = whole
                 elif node.graphs:
                     contributions = self._by_rule(step, g)

@@ -11,6 +11,8 @@ from engine.ir.types import BOOL, INT64, Rebinding, Type, common_type
 
 Body = Callable[[Value, list[Value]], Sequence[Value]]
 """From the iteration number and the carried values to the next carried values, then the values to stack."""
+Step = Callable[[list[Value], list[Value]], Sequence[Value]]
+"""From the states and one slice of each input to the next states, then the values to stack."""
 
 
 def if_else(
@@ -47,6 +49,28 @@ def loop(trips: Value | Dim, initial: Sequence[Value], body: Body, types: Sequen
     ]
     node = Node("Loop", (count.name, scalar(True, BOOL).name, *(x.name for x in initial)), (), graphs={"body": graph})
     return _append(node, carried_types + stacked)
+
+
+def scan(step: Step, initial: Sequence[Value], inputs: Sequence[Value], *, backwards: bool = False) -> list[Value]:
+    """Run `step` along the first axis of `inputs`. Returns the last states, then the stacked values.
+
+    Unlike a loop that gathers its slices, its gradient takes time in proportion to its length.
+    """
+    outer, kept = current(), [x.type.plain for x in initial]
+    with outer.nested().active() as inner:
+        states = [named(inner.input(known)) for known in kept]
+        slices = [named(inner.input(Type(x.dtype, x.shape[1:]))) for x in inputs]
+        results = list(step(states, slices))
+        results[: len(kept)] = map(retyped, results, kept)
+        body = inner.close(outer.model.new_id("body"), "body", [x.name for x in results])
+    stacked = [Type(x.dtype, (inputs[0].shape[0], *x.shape)) for x in results[len(kept) :]]
+    attributes = make_attributes(
+        num_scan_inputs=len(inputs),
+        scan_input_directions=[1] * len(inputs) if backwards else None,
+        scan_output_directions=[1] * len(stacked) if backwards and stacked else None,
+    )
+    node = Node("Scan", tuple(x.name for x in (*initial, *inputs)), (), attributes, {"body": body})
+    return _append(node, kept + stacked)
 
 
 def call(function: Graph, arguments: Sequence[Value]) -> list[Value]:

@@ -37,27 +37,29 @@ class Inference:
         """Raises ValueError, or ONNX's own error, if the inputs do not fit the operator."""
         if (types := self.known.get(case)) is not None:
             return types
-        types = self._infer(*case)
-        named = [with_symbols(known) for known in types]
-        # A size that depends on data is another one at each node, so such a case cannot be remembered.
-        if named == types:
-            self.known[case] = types
-        return named
+        types, settled = self._infer(*case), True
+        for known in types:
+            for dim in known.shape or ():
+                if dim is None:
+                    settled = False
+                elif isinstance(dim, int) and dim >> 63:
+                    raise ValueError(f"its result would be a {known}, which no tensor can be")
+            if known.shape and len(known.shape) > MAX_TRACKED:
+                raise ValueError(f"its result would have rank {len(known.shape)}")
+        if not settled:  # A size that depends on data is another one at each node, so it cannot be remembered.
+            return [with_symbols(known) for known in types]
+        self.known[case] = types
+        return types
 
     def _infer(self, op: str, attributes: Attributes, inputs: tuple[Type, ...], outputs: int) -> list[Type]:
-        given = [None if known is ABSENT else known for known in inputs]
+        given = [None if known is ABSENT else known for known in inputs] if ABSENT in inputs else inputs
         rule = SHAPE_RULES.get(op)
         result = rule(attributes, outputs, *given) if rule else None
         if result is None:
             result = self._ask_onnx(op, attributes, inputs, outputs)
         types = [result] if isinstance(result, Type) else result[:outputs]
         if op in VALUE_RULES and is_small(types[0].shape) and not types[0].container:
-            types[0] = types[0]._replace(value=VALUE_RULES[op](attributes, types[0], *given))
-        for known in types:
-            if known.shape and len(known.shape) > MAX_TRACKED:
-                raise ValueError(f"its result would have rank {len(known.shape)}")
-            if known.shape and any(isinstance(dim, int) and dim >> 63 for dim in known.shape):
-                raise ValueError(f"its result would be a {known}, which no tensor can be")
+            types[0] = Type(types[0].dtype, types[0].shape, VALUE_RULES[op](attributes, types[0], *given))
         return types
 
     def _ask_onnx(self, op: str, attributes: Attributes, inputs: tuple[Type, ...], outputs: int) -> list[Type]:

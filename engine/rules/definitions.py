@@ -12,7 +12,7 @@ from engine.ir.graph import Graph, Node
 from engine.ir.read import read_definition
 from engine.ir.schema import schema_of
 from engine.ir.types import ABSENT, Type, type_to_proto
-from engine.rules.registry import lowering
+from engine.rules.registry import EVERY, lowering
 
 
 def by_definition(ops: str, **traits: Any) -> None:
@@ -53,3 +53,7 @@ def _definition(node: Node, types: tuple[Type, ...]) -> Graph:
         return read_definition(model, function, [*defaults, *node.attributes.protos], types)
     except GradstitchError as error:
         raise CannotDifferentiate(f"ONNX's definition of it does not hold here: {error}") from error
+
+
+by_definition("SwiGLU GeGLU CausalConvWithState LinearAttention", wrt=EVERY)
+by_definition("GroupedMatMul", wrt=(0, 1, 3))

@@ -44,18 +44,18 @@ def apply(op: str, *operands: Pattern | float) -> Pattern:
     return Pattern(op, operands)
 
 
-class Composite(NamedTuple):
+class Formula(NamedTuple):
     pattern: Pattern
     gradient: Callable[..., Value | None]
 
 
-COMPOSITES: dict[str, list[Composite]] = {}
+FORMULAS: dict[str, list[Formula]] = {}
 """By the operator that gives the result."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def composite(*patterns: Pattern) -> Callable[[F], F]:
+def formula(*patterns: Pattern) -> Callable[[F], F]:
     """Register `function(g, y, x, **other named tensors)`: the gradient of `x`, where `y` fits a pattern in `x`.
 
     It may look at the nodes that make the named tensors.
@@ -64,7 +64,7 @@ def composite(*patterns: Pattern) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for pattern in patterns:
-            COMPOSITES.setdefault(pattern.op, []).append(Composite(pattern, function))
+            FORMULAS.setdefault(pattern.op, []).append(Formula(pattern, function))
         return function
 
     return register

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from engine.build.scan import scan
+from engine.build.control import scan
 from engine.build.tensors import (
     arange,
     concat,

@@ -7,17 +7,17 @@ from engine.build.builder import current
 from engine.build.value import Value, named, op
 from engine.rules.activations import gelu, softmax, swish
 from engine.rules.layer_norm import standardized_gradient
-from engine.rules.patterns import Pattern, apply, composite
+from engine.rules.patterns import Pattern, apply, formula
 
 X = Pattern(name="x")
 
 
-@composite(X * apply("Sigmoid", X))
+@formula(X * apply("Sigmoid", X))
 def silu(g: Value, y: Value, x: Value) -> Value:
     return swish(g, y, x)
 
 
-@composite(X * apply("Sigmoid", X * Pattern(name="alpha", constant=True)))
+@formula(X * apply("Sigmoid", X * Pattern(name="alpha", constant=True)))
 def quick_gelu(g: Value, y: Value, x: Value, alpha: Value) -> Value | None:
     return swish(g, y, x, alpha=alpha.constant[0]) if alpha.constant else None
 
@@ -26,7 +26,7 @@ def _half_x_times(gate: Pattern) -> list[Pattern]:
     return [X * 0.5 * gate, X * gate * 0.5, X * (gate * 0.5)]
 
 
-@composite(*_half_x_times(apply("Erf", X / sqrt(2) | X * sqrt(0.5)) + 1))
+@formula(*_half_x_times(apply("Erf", X / sqrt(2) | X * sqrt(0.5)) + 1))
 def exact_gelu(g: Value, y: Value, x: Value) -> Value:
     return gelu(g, y, x)
 
@@ -34,7 +34,7 @@ def exact_gelu(g: Value, y: Value, x: Value) -> Value:
 CUBE = apply("Pow", X, 3) | X * X * X
 
 
-@composite(*_half_x_times(apply("Tanh", (X + CUBE * 0.044715) * sqrt(2 / pi)) + 1))
+@formula(*_half_x_times(apply("Tanh", (X + CUBE * 0.044715) * sqrt(2 / pi)) + 1))
 def tanh_gelu(g: Value, y: Value, x: Value) -> Value:
     return gelu(g, y, x, approximate="tanh")
 
@@ -42,13 +42,13 @@ def tanh_gelu(g: Value, y: Value, x: Value) -> Value:
 SOFTMAX = apply("Softmax", X).named("weights")
 
 
-@composite(apply("Where", apply("IsNaN", SOFTMAX), 0, SOFTMAX))
+@formula(apply("Where", apply("IsNaN", SOFTMAX), 0, SOFTMAX))
 def safe_softmax(g: Value, y: Value, x: Value, weights: Value) -> Value:
     """A row that is masked throughout gives zeros, and so gets zeros rather than NaN."""
     return softmax(g, y, x, axis=current().producers[weights.name].attributes.get("axis", -1))
 
 
-@composite(apply("Where", Pattern(name="hidden"), 0, SOFTMAX | apply("Cast", SOFTMAX)))
+@formula(apply("Where", Pattern(name="hidden"), 0, SOFTMAX | apply("Cast", SOFTMAX)))
 def hidden_softmax(g: Value, y: Value, x: Value, weights: Value, hidden: Value) -> Value:
     """The same, where the model finds such rows from its mask."""
     finite = op.Where(op.IsNaN(weights), 0.0, weights)
@@ -61,14 +61,14 @@ def _over_root_mean_square(x: Pattern) -> list[Pattern]:
     return [x / root, x * apply("Reciprocal", root), x * apply("Div", 1, root)]
 
 
-@composite(*_over_root_mean_square((X - apply("ReduceMean", X).named("mean")).named("deviation")))
+@formula(*_over_root_mean_square((X - apply("ReduceMean", X).named("mean")).named("deviation")))
 def layer_norm(g: Value, y: Value, x: Value, mean: Value, mean_square: Value, root: Value, **_: Value) -> Value | None:
     if not (axes := _kept_axes(mean)) or axes != _kept_axes(mean_square):
         return None
     return standardized_gradient(g, y, 1 / root, axes)
 
 
-@composite(*_over_root_mean_square(X))
+@formula(*_over_root_mean_square(X))
 def rms_norm(g: Value, y: Value, x: Value, mean_square: Value, root: Value, epsilon: Value) -> Value | None:
     axes = _kept_axes(mean_square)
     return standardized_gradient(g, y, 1 / root, axes, centered=False) if axes else None
