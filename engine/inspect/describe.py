@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from engine.compilation import Reply
 from engine.context import Context
@@ -83,7 +83,7 @@ def _tensor(name: str, known: Type, sizes: Sizes) -> dict[str, Any]:
 
 
 def _bytes(known: Type, sizes: Sizes) -> int | None:
-    if known.shape is None or known.container or known.dtype <= 0:
+    if known.shape is None or known.container or known.dtype <= 0 or known.dtype == TensorProto.STRING:
         return None
     shape: list[Any] = [substitute(dim, sizes, of_atom) for dim in known.shape]
     if not all(isinstance(size, int) for size in shape):

@@ -4,6 +4,7 @@ const MOST_BYTES_SENT_UNASKED = 20e6;
 const DEFAULT_SIZE = 32;
 
 let model; // A File.
+let described; // The File whose tensors are listed.
 let shown; // The request and the reply on display.
 let running = new AbortController();
 
@@ -60,11 +61,12 @@ async function attempt(doing, work) {
 // Choosing
 
 async function open(file) {
-  model = file;
+  [model, described] = [file, undefined];
   $("result").hidden = true;
   for (const id of ["summary", "required", "provided", "dims", "warnings"]) $(id).replaceChildren();
   await attempt("Reading", async (signal) => {
     showChoices(await post("inspect", file, {}, signal));
+    described = file;
     await compileWith(signal);
   });
 }
@@ -131,7 +133,7 @@ function changed() {
 
 // Showing
 
-const compile = () => attempt("Compiling", compileWith);
+const compile = () => (described ? attempt("Compiling", compileWith) : open(model));
 
 async function compileWith(signal) {
   const options = request();
