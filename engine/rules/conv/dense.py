@@ -3,7 +3,7 @@
 from engine.build.tensors import concat, matrix_transpose, move_axis, reduce_sum, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import divide, product
-from engine.rules.conv.windows import Slides, is_pointwise, padded, patches, selection, shifted
+from engine.rules.conv.windows import Slides, batch_last, is_pointwise, padded, patches, selection, shifted
 
 
 def _planes(x: Value) -> Value:
@@ -45,7 +45,7 @@ def correlate_patches(x: Value, g: Value, slides: Slides) -> Value:
 def correlate_taps(x: Value, g: Value, slides: Slides, groups: int) -> Value:
     """One product for each tap and group. Nothing larger than `x` is made."""
     filters, each, length = g.shape[1], divide(x.shape[1], groups), g.shape[0] * product(g.shape[2:])
-    rows = reshape(move_axis(g, 0, -1), (groups, divide(filters, groups), length))
-    parts = shifted(padded(move_axis(x, 0, -1), slides, 1), slides, 1)
+    rows = reshape(batch_last(g), (groups, divide(filters, groups), length))
+    parts = shifted(padded(batch_last(x), slides, 1), slides, 1)
     totals = concat([rows @ matrix_transpose(reshape(part, (groups, each, length))) for part in parts], 2)
     return move_axis(reshape(totals, (filters, *[s.taps for s in slides], each)), -1, 1)

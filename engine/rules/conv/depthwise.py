@@ -3,7 +3,7 @@
 from engine.build.tensors import END, concat, move_axis, pad, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import product
-from engine.rules.conv.windows import Slides, padded, selection, shifted
+from engine.rules.conv.windows import Slides, batch_last, padded, selection, shifted
 
 
 def spread_banded(g: Value, w: Value, slides: Slides) -> Value:
@@ -25,10 +25,10 @@ def correlate_rows(x: Value, g: Value, slides: Slides) -> Value:
     down, *across = slides
     width = product(s.count for s in across) * batch
     # Rows of zeros stand in for a dilated kernel, which would bring the copying back.
-    kernel = pad(reshape(move_axis(g, 0, -1), (channels, 1, down.count, width)), {3: (0, (down.stride - 1) * width)})
+    kernel = pad(reshape(batch_last(g), (channels, 1, down.count, width)), {3: (0, (down.stride - 1) * width)})
     kernel = reshape(kernel, (channels, 1, down.count * down.stride, width))
     height = down.count * down.stride + down.extent - 1
-    x = padded(move_axis(x, 0, -1), [down._replace(after=height - down.before - down.size), *across], 1)
+    x = padded(batch_last(x), [down._replace(after=height - down.before - down.size), *across], 1)
     parts = [reshape(part, (1, channels, height, width)) for part in shifted(x, across, 2)]
     columns = [op.Conv(part, kernel, group=channels) for part in parts]
     totals = concat(columns, 3)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from engine.build.builder import current
-from engine.build.tensors import END, indicator, pad, reshape, shape_of
+from engine.build.tensors import END, indicator, matrix_transpose, pad, reshape, shape_of
 from engine.build.value import Value, constant, op, retyped
 from engine.ir.dims import Dim, product
 from engine.ir.shapes.windows import Slide
@@ -27,6 +27,11 @@ def ranked(x: Value, like: Value) -> Value:
 
 def is_pointwise(slides: Slides) -> bool:
     return all(s.taps == 1 and s.stride == 1 and s.before == 0 and s.after == 0 for s in slides)
+
+
+def batch_last(x: Value) -> Value:
+    """Transposed as a matrix: merged with an earlier Transpose, it would move two axes and take ten times as long."""
+    return reshape(matrix_transpose(op.Flatten(x)), (*x.shape[1:], x.shape[0]))
 
 
 def padded(x: Value, slides: Slides, first_axis: int) -> Value:
