@@ -11,6 +11,7 @@ import numpy as np
 from engine.backends.reference import Function
 from engine.backends.step import Arrays
 from engine.backends.tensors import Array
+from engine.errors import Refused
 
 STEPS = tuple(0.25 / 4**level for level in range(11))
 """As shares of the size of the elements that are moved."""
@@ -41,7 +42,7 @@ class Objective:
         self._seeds = seeds
         self._epsilon = epsilon
         self._level = 4
-        self._base = self._terms({})
+        self._base: Array = self._terms({})
         self.magnitude = norm(self._base)
         self.runs = 0
 
@@ -93,9 +94,14 @@ class Objective:
         return Slope(float(slopes.sum()), _size(slopes), noise if isfinite(noise) else inf, step)
 
     def _terms(self, moved: Mapping[str, Array]) -> Array:
-        outputs = self._function(moved)
+        try:
+            outputs = self._function(moved)
+        except Refused:
+            if not moved:
+                raise
+            return self._base * np.nan  # The step took an index out of range, say.
         if any(outputs[name].shape != seed.shape for name, seed in self._seeds.items()):
-            return np.full(sum(seed.size for seed in self._seeds.values()), np.nan)  # Its shape depends on data.
+            return self._base * np.nan
         terms = [np.where(seed != 0, outputs[name], 0) * seed.astype(np.float64) for name, seed in self._seeds.items()]
         return np.concatenate([np.ravel(term) for term in terms])
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 from google.protobuf.message import EncodeError
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from engine.context import Context
 from engine.errors import GradstitchError, Refused, TooLarge, Unavailable, quoted
@@ -53,12 +53,17 @@ def check_self_contained(model: ModelProto) -> None:
             "service opens no file that a model names. Send a model that holds its weights."
         )
         raise Refused("missing_external_data", detail, tensors=absent)
+    if compiled := [node.name for node in all_nodes(model) if node.op_type == "EPContext"]:
+        detail = "The model cannot run: an EPContext node stands for a compiled file, which is never opened."
+        raise Refused("missing_external_data", detail, nodes=compiled)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Those of functions, branches and bodies too."""
     bodies = [model.graph.node, *(function.node for function in model.functions)]
     for nodes in bodies:
         for node in nodes:
-            if node.op_type == "EPContext":
-                detail = "The model cannot run: its EPContext node stands for a compiled file, which is never opened."
-                raise Refused("missing_external_data", detail, nodes=[node.name])
+            yield node
             bodies += [graph.node for a in node.attribute for graph in (a.g, *a.graphs) if graph.node]
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
+from engine.backends.interface import all_nodes
 from engine.backends.simulator import Simulator
 from engine.backends.step import Arrays
 from engine.backends.tensors import Array
@@ -40,11 +42,14 @@ class Reference:
             del graph.initializer[position]
         del graph.input[:], graph.output[:]
         graph.input.extend(
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in self.point.items()
         )
         graph.output.extend(ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
         return Function(self._model, self.point)
+
+    def makes(self, name: str) -> bool:
+        return name in self._producers
 
     def pin(self, name: str, value: Array) -> None:
         """Hold a tensor at `value`, whatever it was computed from."""
@@ -58,6 +63,12 @@ class Reference:
         self._detach(name)
         self._add("Mul", [source, self._new_input(factor)], name)
 
+    def select(self, name: str, positions: Array) -> None:
+        """Replace the node that makes `name` by the elements at these flat positions of its first input."""
+        flat = self._add("Reshape", [self._producers[name].input[0], self._new_input(np.array([-1]))])
+        self._detach(name)
+        self._add("Gather", [flat, self._new_input(positions)], name)
+
     def handle(self, name: str, value: Array | None) -> tuple[str, Array]:
         """The input by which to move the tensor `name`, and the tensor's value. An activation needs `value`."""
         if name in self._initializers and name not in self.point:
@@ -69,22 +80,49 @@ class Reference:
         self._add("Add", [self._detach(name), shift], name)
         return shift, self._in_our_type(value)
 
+    def ignore_rounding(self, values: Arrays) -> None:
+        """Dynamic quantization keeps the scale and the rounding errors that it has in `values`, and works in floats."""
+
+        def centered(x: str, zero: str) -> str:
+            real = self._add("Cast", [x], to=FLOAT)
+            return self._add("Sub", [real, self._add("Cast", [zero], to=FLOAT)]) if zero else real
+
+        for node in list(self._graph.node):
+            if node.op_type == "DynamicQuantizeLinear":
+                (x,), (y, scale, zero) = node.input, node.output
+                self.pin(scale, values[scale])
+                self.pin(zero, values[zero])
+                self._detach(y)
+                offset = self._new_input(np.asarray(values[y] - values[x] / values[scale], np.float32))
+                self._add("Add", [self._add("Div", [x, scale]), offset], y)
+            elif node.op_type in ("MatMulInteger", "ConvInteger"):
+                # Only the change is computed anew: on some CPUs the integer product saturates.
+                (a, b, *zeros), y = (*node.input, "", ""), node.output[0]
+                settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+                node.input[:2] = held = [self._new_input(values[x]) if x in values else x for x in (a, b)]
+                now, before = (
+                    self._add(node.op_type.removesuffix("Integer"), list(map(centered, operands, zeros)), **settings)
+                    for operands in ((a, b), held)
+                )
+                self._detach(y)
+                self._add("Add", [self._add("Sub", [now, before]), self._new_input(values[y].astype(np.float32))], y)
+
     def widen(self) -> bool:
         """Compute in float32 what the model computes more coarsely. Returns whether there was any such part."""
-        before, self._widened = self._model.SerializeToString(), True
+        self._widened = True
+        found = any(array.dtype == np.float16 for array in self.point.values())
         self.point = {name: self._in_our_type(array) for name, array in self.point.items()}
         for tensor in all_tensors(self._model):
             if tensor.data_type in HALVES:
                 tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
-        for node in _all_nodes([self._graph.node, *(function.node for function in self._model.functions)]):
-            for attribute in node.attribute:
-                if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
-                    attribute.i = FLOAT
-                elif attribute.name == "accuracy_level" and attribute.i > 1:  # MatMulNBits rounds its activations.
-                    attribute.i = 0
-                elif attribute.HasField("g"):
-                    _widen_ends(attribute.g)
-        return self._model.SerializeToString() != before
+        for attribute in (attribute for node in all_nodes(self._model) for attribute in node.attribute):
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
+                attribute.i, found = FLOAT, True
+            elif attribute.name == "accuracy_level" and attribute.i > 1:  # MatMulNBits rounds its activations.
+                attribute.i, found = 0, True
+            elif attribute.HasField("g"):
+                _widen_ends(attribute.g)
+        return found
 
     def _in_our_type(self, array: Array) -> Array:
         return array.astype(np.float32) if self._widened and array.dtype == np.float16 else array
@@ -103,8 +141,11 @@ class Reference:
         outputs[list(outputs).index(name)] = other = self._new_name()
         return other
 
-    def _add(self, op: str, inputs: Sequence[str], output: str) -> None:
-        self._producers[output] = self._graph.node.add(op_type=op, input=inputs, output=[output])
+    def _add(self, op: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
+        output = output or self._new_name()
+        self._graph.node.append(helper.make_node(op, inputs, [output], **attributes))
+        self._producers[output] = self._graph.node[-1]
+        return output
 
 
 class Function:
@@ -114,13 +155,6 @@ class Function:
 
     def __call__(self, moved: Mapping[str, Array] | None = None) -> Arrays:
         return self._run({**self.point, **(moved or {})})
-
-
-def _all_nodes(bodies: list[Iterable[NodeProto]]) -> Iterator[NodeProto]:
-    for nodes in bodies:
-        for node in nodes:
-            yield node
-            bodies += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
 
 
 def _widen_ends(graph: GraphProto) -> None:

@@ -11,6 +11,7 @@ from onnx import ModelProto
 
 from engine.backends import judge
 from engine.backends.differences import Objective
+from engine.backends.holds import SEEN_THROUGH, Holds
 from engine.backends.interface import Backend, check_self_contained, open_backend
 from engine.backends.judge import Claim, Judge, Precision, draw_seeds, rounded
 from engine.backends.reference import Reference
@@ -21,9 +22,8 @@ from engine.compilation import Compilation, Reply
 from engine.context import Context
 from engine.cost.step import StepCost
 from engine.errors import Refused, quoted
-from engine.ir.graph import Graph, Node, is_random
 from engine.ir.read import read_model
-from engine.ir.types import DOUBLE, FLOAT, FLOATS, HALVES
+from engine.ir.types import DOUBLE, FLOAT, HALVES
 from engine.ir.write import write_model
 from engine.pipeline import compile_gradient
 from engine.rules import RULES
@@ -34,7 +34,6 @@ _WORK = 3e12
 """What the finite differences may cost, in the cost model's FLOPs. A limit on time would not be repeatable."""
 _WORK_PER_NODE = 3e5
 _FEWEST_RUNS = 160
-_STEPPED = frozenset({"Ceil", "Floor", "Round", "Sign"})
 
 
 class _Inconclusive(Exception):
@@ -95,12 +94,11 @@ class _Check:
         given = read_tensors("verify.inputs", request.inputs, expected, ())
         self._check_applies()
         model, inputs = self._find_point(given)
-        self.dims = (options.dims if options.target == "ipu" else {}) | sizes_in(graph, inputs)
+        self.dims = options.dims | sizes_in(graph, inputs)
 
-        held = self._held()
+        holds = Holds(self._compilation.model, graph, options.stop_gradients, options.straight_through)
         activations = [name for name in self._pair.outputs if name not in expected and name not in graph.initializers]
-        gates = [node for node in graph.nodes if _is_gate(node, graph)]
-        anchors = [*self._sinks, *activations, *held, *(name for node in gates for name in _gate_parts(node))]
+        anchors = [*self._sinks, *activations, *holds.anchors]
         try:
             step = Step(self._compilation, self._backend, inputs, anchors, for_ipu=options.target == "ipu")
             if not all(isinstance(step.values[name], np.ndarray) for name in (*self._sinks, *activations)):
@@ -115,26 +113,32 @@ class _Check:
             seeds = {options.loss: np.full(seeds[options.loss].shape, options.loss_scaling)}
 
         reference = Reference(model, inputs)
-        self._repeat_draws(reference, gates, held, step.values)
+        holds.repeat_draws(reference, step.values)
         self._compare_outputs(reference, step)
         if changed := [output.fwd_id for output in self.outputs if output.status == "failed"]:
             return "failed", f"The stitched forward graph changes the outputs {quoted(changed)}."
 
         precision = judge.HALF if reference.widen() else self._precision(step)
-        for node in gates:
-            if node.op == "Relu":
-                reference.gate(node.outputs[0], _gate_factor(node, step.values))
-        for name in held:
-            reference.pin(name, step.values[name])
-        self._compare_gradients(reference, step, seeds, gradients, precision)
+        holds.smooth(reference, step.values)
+        try:
+            self._compare_gradients(reference, step, seeds, gradients, precision)
+        except Refused as error:
+            raise _Inconclusive(f"The model could not be run with its tensors moved. {error.detail}") from None
         return self._verdict()
 
     def _check_applies(self) -> None:
         if any(known.container for known in fed_inputs(self._graph).values()):
             raise _Inconclusive("Inputs that are sequences or optionals cannot be generated.")
-        rounding = (node for graph in self._graph.family() for node in graph.nodes if node.op in RULES)
-        if self._options.straight_through and any(RULES[node.op].rounds for node in rounding):
-            raise _Inconclusive("A straight-through gradient is not the model's slope, so differences cannot show it.")
+        if not self._sinks:
+            raise _Inconclusive("No gradient is provided, so there is nothing to check.")
+        for graph in self._graph.family() if self._options.straight_through else ():
+            for node in graph.nodes:
+                if (
+                    node.op in RULES
+                    and RULES[node.op].rounds
+                    and not (node.op in SEEN_THROUGH and graph is self._graph)
+                ):
+                    raise _Inconclusive(f"Differences cannot show the straight-through gradient of this {node.op}.")
 
     def _forms(self) -> Iterator[ModelProto]:
         """The model as it came; failing that as it is read, which is tidier, and can give a called graph."""
@@ -155,38 +159,11 @@ class _Check:
                 except Refused as error:
                     causes.append(error.detail)
                     continue
-                arrays = [value for value in values.values() if isinstance(value, np.ndarray)]
-                if not any(np.isnan(array).any() or (array.size and np.isinf(array).all()) for array in arrays):
+                if _are_telling([value for value in values.values() if isinstance(value, np.ndarray)]):
                     return model, inputs
-                causes.append("Its outputs are not finite.")
+                causes.append("Its outputs are empty, or not finite.")
         advice = "Give suitable ones in verify.inputs, or sizes in dims."
         raise _Inconclusive(f"The model itself did not run on the inputs tried. {advice} {causes[0][:600]}")
-
-    def _held(self) -> list[str]:
-        """What must keep its value while other tensors move: stops, steps, whose slope is 0, and random draws."""
-        graph, made = self._graph, self._graph.producers()
-        names = [name for name in self._options.stop_gradients if name in made]
-        for node in graph.nodes:
-            to_integer = node.op == "Cast" and graph.types[node.inputs[0]].dtype in FLOATS
-            to_integer = to_integer and node.attributes["to"] not in FLOATS
-            if (
-                node.op in _STEPPED
-                or to_integer
-                or (not node.graphs and not _is_gate(node, graph) and _draws(node, graph))
-            ):
-                names += node.outputs[:1] if "::" not in node.op else ()
-        original = {name for node in self._source.graph.node for name in node.output}
-        return [name for name in dict.fromkeys(names) if name in original or name in self._options.stop_gradients]
-
-    def _repeat_draws(self, reference: Reference, gates: list[Node], held: list[str], values: Arrays) -> None:
-        """Make the reference use the draws that the compiled graph made."""
-        graph, made = self._graph, self._graph.producers()
-        for node in gates:
-            if node.op == "Dropout":
-                reference.gate(node.outputs[0], _gate_factor(node, values))
-        for name in held:
-            if _draws(made[name], graph) and not made[name].graphs and made[name].op != "Dropout":
-                reference.pin(name, values[name])
 
     def _compare_outputs(self, reference: Reference, step: Step) -> None:
         function = reference.program([*self._compilation.own_outputs, *self._sinks])
@@ -218,8 +195,6 @@ class _Check:
             else:
                 note = f"The gradient has shape {list(gradient.shape)}, and the tensor {list(value.shape)}."
                 checks[name] = GradientCheck.model_validate({"fwdId": name, "status": "failed", "note": note})
-        if not seeds:
-            raise _Inconclusive("No gradient is provided, so there is nothing to check.")
         if claims:
             objective = Objective(reference.program(seeds), seeds, min(precision.epsilon, judge.SINGLE.epsilon))
             work = step.cost.forward.cost.work + _WORK_PER_NODE * len(step.cost.flat_forward.graph.nodes)
@@ -240,28 +215,10 @@ class _Check:
         return "passed", "Every gradient matches finite differences, and the outputs are unchanged."
 
 
-def _draws(node: Node, graph: Graph) -> bool:
-    return is_random(node, graph.types)
-
-
-def _is_gate(node: Node, graph: Graph) -> bool:
-    """Relu and Dropout scale their input by a factor that is constant near the point. Held, it leaves no kink."""
-    if node.op == "Dropout":
-        return _draws(node, graph) and any(node.outputs[1:])
-    return node.op == "Relu" and graph.types[node.outputs[0]].dtype in FLOATS
-
-
-def _gate_parts(node: Node) -> list[str]:
-    return [name for name in (*node.outputs, *node.inputs[1:]) if name]
-
-
-def _gate_factor(node: Node, values: Arrays) -> Array:
-    output = values[node.outputs[0]]
-    if node.op == "Relu":
-        return np.asarray(output > 0, output.dtype)
-    _, ratio, training = node.inputs
-    gain = 1 / (1 - values[ratio].item() if ratio else 0.5) if values[training].item() else 1
-    return np.asarray(values[node.outputs[1]] * gain, output.dtype)
+def _are_telling(outputs: list[Array]) -> bool:
+    """Some infinities are in order, as in masked logits."""
+    filled = [array for array in outputs if array.size]
+    return bool(filled or not outputs) and not any(np.isnan(x).any() or np.isinf(x).all() for x in filled)
 
 
 def _distance(actual: Any, expected: Any) -> float:

@@ -43,14 +43,17 @@ class Fault(NamedTuple):
     """An operator, or `tensor`."""
     label: str
     reason: str
+    inherited: bool = False
+    """It only follows from an input whose size is open, and so is left out when the cause is known."""
 
 
 class Faults(dict[Fault, None]):
     def refuse_if_any(self) -> None:
+        faults = [fault for fault in self if not fault.inherited] or list(self)
         labels: dict[tuple[str, str], list[str]] = {}
-        for op, label, reason in self:
+        for op, label, reason, _ in faults:
             labels.setdefault((op, reason), []).append(label)
         if labels:
             listed = " ".join(f"{op} {quoted(names, most=3)}: {reason}." for (op, reason), names in labels.items())
-            nodes = [{"name": fault.label, "op": fault.op, "reason": fault.reason} for fault in self]
+            nodes = [{"name": fault.label, "op": fault.op, "reason": fault.reason} for fault in faults]
             raise Refused("unsupported_op", f"This cannot be lowered for an IPU. {listed}", nodes=nodes)

@@ -63,8 +63,9 @@ class Finisher:
         for name in ends:
             if values[name].type.container:
                 self._fault(name, "an IPU has no sequences or optionals")
-            elif name in original.inputs and original.kind == "main" and not is_fixed(values[name].type):
-                self._fault(name, "its shape is not declared")
+            elif not is_fixed(values[name].type):
+                is_cause = original.kind == "main" and name in original.inputs
+                self._faults[Fault("tensor", name, "its shape is not fixed", inherited=not is_cause)] = None
 
         graph = Graph(original.id, "main", [], [names[name] for name in outputs], nodes, types)
         for name in given:
@@ -120,7 +121,7 @@ class Finisher:
 
         for node in graph.nodes:
             if isinstance(node, Unlowered):
-                self._faults.update(dict.fromkeys(node.faults))
+                self._faults[node.fault] = None
                 continue
             wide = SIZE_OPERANDS.get(node.op, ())
             inputs = tuple(size_operand(name) if at in wide else name for at, name in enumerate(node.inputs))

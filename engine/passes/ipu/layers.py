@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from engine.build.tensors import (
     arange,
+    full,
     move_axis,
     only_where,
     pad,
@@ -21,13 +22,15 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, constant, op
 from engine.ir.attributes import make_attributes
+from engine.ir.graph import Node
 from engine.ir.shapes.einsum import spelled_out
 from engine.ir.shapes.windows import Slide, slides_onto, slides_over
 from engine.ir.types import FLOATS, Type
 from engine.passes.ipu.device import CannotLower
 from engine.passes.ipu.folding import evaluate
 from engine.passes.ipu.indexing import take
-from engine.passes.ipu.rewrites import Call, native, numbers, rewrite, sizes
+from engine.passes.ipu.rewrites import Call, Results, native, numbers, rewrite, sizes
+from engine.rules import RULES
 from engine.rules.indexing.adjoints import along
 from engine.rules.layer_norm import standardized
 
@@ -145,12 +148,28 @@ def resize(
     axes = [axis % x.rank for axis in call.get("axes", range(x.rank))]
     factors = numbers(scales, "scales") if scales else []
     attributes = make_attributes(**call.attributes | {"axes": None})
-    for at, axis in enumerate(axes):
+    for at, axis in enumerate(axes if sizes(x) != call.shape else ()):
         size, new_size = sizes(x)[axis], call.shape[axis]
         if size != new_size or (factors and factors[at] != 1):
-            target = [np.array([1, factors[at]], np.float32)] if factors else [None, np.array([size, new_size])]
-            x = _mixed(x, axis, evaluate("Resize", attributes, [np.eye(size, dtype=np.float32), None, *target])[0])
+            # ONNX Runtime copies an input that keeps its shape, so a spare axis grows.
+            target = (
+                [np.array([1, 1, 2, factors[at]], np.float32)] if factors else [None, np.array([size, 1, 2, new_size])]
+            )
+            identity = np.eye(size, dtype=np.float32).reshape(size, 1, 1, size)
+            x = _mixed(x, axis, evaluate("Resize", attributes, [identity, None, *target])[0][:, 0, 0])
     return x
+
+
+@rewrite("Attention GRU GridSample LSTM MeanVarianceNormalization QLinearConv QLinearMatMul RNN RoiAlign")
+def as_differentiated(call: Call, *inputs: Value | None) -> Results:
+    """These are differentiated through simpler operators, which give their values exactly."""
+    # Attention looks at its own output for the rows that the runtime took as masked. Here only -inf masks.
+    ones = [full(sizes(y), 1, y.dtype).name for y in call.results]
+    node = Node(call.op, tuple(x.name if x else "" for x in inputs), tuple(ones), call.attributes)
+    rule: Any = RULES[call.op]
+    keywords = {name: x for name, x in {**call.attributes, "node": node}.items() if name in rule.keywords}
+    results: Results = rule.function(None, None, *inputs, **keywords).compute(*inputs)
+    return results
 
 
 @rewrite("LayerNormalization RMSNormalization")

@@ -1,14 +1,14 @@
 """Rewrites of operators that move, cut or make tensors. Every size is spelled out, and no axis is negative."""
 
-
 import numpy as np
 from onnx import numpy_helper
 
 from engine.build.tensors import arange, concat, narrow, reshape
 from engine.build.value import Value, constant, op, scalar
-from engine.ir.types import Type
+from engine.ir.types import FLOATS, Type
 from engine.passes.ipu.device import CannotLower
 from engine.passes.ipu.rewrites import Call, before, native, natives, numbers, rewrite, sizes
+from engine.rules.indexing.adjoints import with_size
 
 _LONGEST_RANGE = 1 << 24
 
@@ -66,9 +66,8 @@ def sliced(
         if step != 1 and length > 1:
             x = op.Gather(x, constant(first + step * np.arange(length)), axis=axis)
         elif length < size:
-            shape = list(sizes(x))
-            shape[axis] = length
-            x = native("Slice", Type(x.dtype, tuple(shape)), x, [first], [first + length], [axis % x.rank])
+            result = Type(x.dtype, with_size(sizes(x), axis % x.rank, length))
+            x = native("Slice", result, x, [first], [first + length], [axis % x.rank])
     return x
 
 
@@ -76,24 +75,28 @@ def sliced(
 def padded(call: Call, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None) -> Value:
     amounts, mode = numbers(pads, "pads"), call.get("mode", "constant")
     listed = numbers(axes, "axes") if axes else range(x.rank)
-    for axis, front, back in zip(listed, amounts, amounts[len(listed) :]):
-        cut = max(-front, 0)
-        x = narrow(x, axis % x.rank, cut, max(sizes(x)[axis] - cut - max(-back, 0), 0))
-        front, back = max(front, 0), max(back, 0)
-        if (front or back) and mode != "constant":
-            x = op.Gather(x, constant(np.pad(np.arange(sizes(x)[axis]), (front, back), mode)), axis=axis)
+    added = [0] * 2 * x.rank
+    for axis, front, back in zip([axis % x.rank for axis in listed], amounts, amounts[len(listed) :]):
+        if (length := sizes(x)[axis] + min(front, 0) + min(back, 0)) < 0:
+            raise CannotLower("it cuts more than there is")
+        x = narrow(x, axis, max(-front, 0), length)
+        added[axis :: x.rank] = max(front, 0), max(back, 0)
+    element = reshape(fill, ()) if fill else scalar(0, x.dtype)
+    if (
+        any(added)
+        and mode == "constant"
+        and x.dtype in FLOATS
+        and not (fill and fill.constant is None)
+        and all(sizes(x))
+    ):
+        return native("Pad", call.results[0], x, added, element)
+    for axis, (front, back) in enumerate(zip(added, added[x.rank :])):
+        if (front or back) and mode == "constant":
+            ends = [op.Expand(element, with_size(sizes(x), axis, length)) for length in (front, back)]
+            x = concat([ends[0], x, ends[1]], axis)
         elif front or back:
-            element = reshape(fill, ()) if fill else scalar(0, x.dtype)
-            x = concat([_filled(element, x, axis, front), x, _filled(element, x, axis, back)], axis)
-    if sizes(x) != call.shape:
-        raise CannotLower("it cuts more than there is")
+            x = op.Gather(x, constant(np.pad(np.arange(sizes(x)[axis]), (front, back), mode)), axis=axis)
     return x
-
-
-def _filled(element: Value, like: Value, axis: int, length: int) -> Value:
-    shape = list(sizes(like))
-    shape[axis] = length
-    return op.Expand(element, shape)
 
 
 @rewrite("ConstantOfShape")

@@ -23,7 +23,6 @@ from engine.passes.ipu.device import CannotLower, Fault
 from engine.passes.ipu.folding import fold
 from engine.passes.ipu.rewrites import REWRITES, Call, Native, Results, array_of, is_fixed, numbers, sizes
 from engine.passes.ipu.sequences import SEQUENCE_OPS, Sequences, stack
-from engine.rules import RULES
 from engine.rules.definitions import as_defined
 
 MOST_TRIPS = 4096
@@ -36,7 +35,7 @@ Inputs = Sequence[Value | None]
 class Unlowered(Node):
     """Stands for a node that could not be lowered. It is a fault only if something needs it."""
 
-    faults: list[Fault]
+    fault: Fault
 
 
 class Lowerer:
@@ -101,10 +100,9 @@ class Lowerer:
         return [values[name] for name in graph.outputs]
 
     def _give_up(self, node: Node, inputs: Inputs, results: Sequence[Type], reason: str) -> list[Value]:
-        """A node that only inherits an open size is not reported: the one that opened it is."""
         stand_in = Unlowered(node.op, tuple(x.name for x in inputs if x), ())
         inherited = any(x and not is_fixed(x.type) and not self._sequences.knows(x) for x in inputs)
-        stand_in.faults = [] if inherited else [Fault(node.op, node.label, reason)]
+        stand_in.fault = Fault(node.op, node.label, reason, inherited)
         return [named(name) for name in current().append(stand_in, [y.plain for y in results]).outputs]
 
     def _node(self, node: Node, inputs: Inputs) -> Inputs:
@@ -129,13 +127,9 @@ class Lowerer:
         return fold(call, inputs) or self._built(self._simpler(call, node, inputs))
 
     def _simpler(self, call: Call, node: Node, inputs: Inputs) -> Callable[[], Results]:
-        """Our own rewrite; else the form in which the operator is differentiated; else ONNX's definition of it."""
+        """Our own rewrite, or else ONNX's definition of the operator."""
         if call.op in REWRITES:
             return partial(REWRITES[call.op], call, *inputs)
-        if (rule := RULES.get(call.op)) and rule.lowered:
-            keywords = {name: x for name, x in {**call.attributes, "node": node}.items() if name in rule.keywords}
-            lowering: Any = rule.function(None, None, *inputs, **keywords)
-            return partial(lowering.compute, *inputs)
         schema: Any = schema_of(call.op, self._model.opsets)
         if schema and (schema.has_function or schema.has_context_dependent_function):
             return partial(as_defined, *inputs, node=node)
