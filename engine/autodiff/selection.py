@@ -1,18 +1,16 @@
 """Turns `gradsProvided`, `gradsRequired` and their kin into tensors and the path between them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
 from typing import NamedTuple
 
 from engine.autodiff.paths import REAL, Path, PathFinder
-from engine.autodiff.wiring import is_wired, wiring_of
+from engine.autodiff.trainable import differentiable_inputs
 from engine.errors import Refused, quoted
 from engine.inspect import origins, weights
 from engine.ir.dims import is_named
 from engine.ir.graph import Graph
-from engine.ir.types import FLOATS
-from engine.rules import RULES
 from schemas.autodiff import AutodiffOptions
 
 
@@ -50,25 +48,6 @@ def select(graph: Graph, options: AutodiffOptions, paths: PathFinder, warnings: 
             raise _unavailable(f"No provided gradient reaches {quoted(unreached)}. {advice}", unreached)
         warnings.append(f"No provided gradient reaches {quoted(unreached)}, so it gets zeros.")
     return Selection(sinks, sources, path)
-
-
-def differentiable_inputs(graph: Graph) -> list[str]:
-    """The float inputs, then the weights, less those that are measured rather than trained."""
-    measured = set(_statistics(graph, {}))
-    names = [name for name in graph.inputs if graph.types[name].dtype in FLOATS and not graph.types[name].container]
-    return [name for name in dict.fromkeys(names + graph.weights) if name not in measured]
-
-
-def _statistics(graph: Graph, seen: dict[Graph, set[str]]) -> Iterator[str]:
-    ops = {op: rule.statistics for op, rule in RULES.items() if rule.statistics}
-    for node in graph.nodes:
-        if node.op in ops:
-            yield from (name for position, name in enumerate(node.inputs) if position in ops[node.op])
-        elif node.graphs and is_wired(node):
-            for called in node.graphs.values():
-                if called not in seen:
-                    seen[called] = set(_statistics(called, seen))
-                yield from (node.inputs[at] for at, name in wiring_of(node, called).inputs if name in seen[called])
 
 
 def _named_sinks(options: AutodiffOptions) -> list[str] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from engine.autodiff.selection import differentiable_inputs
+from engine.autodiff.trainable import differentiable_inputs
 from engine.errors import Refused, quoted
 from engine.inspect.merged import Merges, Part
 from engine.inspect.origins import Origins, Use, matches

@@ -37,6 +37,13 @@ def test_defaults_are_the_reached_inputs_then_the_weights():
     assert reply["bwdGraphInfo"]["bwdGraphId"] == reply["bwdGraph"].graph.name == "g_bwd"
 
 
+def test_statistics_are_left_out_unless_they_are_a_weight_too():
+    model = """g (float[N,2] x) => (y) <float[2] ones = {1, 1}, float[2] b = {0, 0}, float[2] m = {3, 3}> {
+      mean = Identity(m)  variance = Identity(ones)  y = BatchNormalization(x, ones, b, mean, variance) }"""
+    assert ids(autodiff(model)) == ["x", "ones", "b"]
+    assert ids(autodiff(model, gradsRequired=["m"])) == ["m"]
+
+
 def test_the_backward_graph_receives_weights_and_holds_no_copy():
     reply = autodiff(MODEL, gradsRequired=["x"], stitchStrategy="RecomputeAllNonInputs")
     assert sorted(ids(reply, "expectedInputs", "Fwd")) == ["layer.b", "layer.w", "x"]
