@@ -32,7 +32,7 @@ class SavedTensor(Message):
     producer: str
     """The operator that makes it."""
     needed_by: list[str]
-    """The first few nodes of the backward graph that read it, as `Operator -> output`."""
+    """Up to four nodes of the backward graph that read it, as `Operator -> output`."""
 
 
 class Phases(Message):
@@ -50,7 +50,7 @@ class Point(Message):
     saved_bytes: int
     """The forward tensors that the backward graph takes, inputs and weights aside."""
     peak_bytes: int
-    """The most activation bytes live at once. Inputs, weights and their gradients are left out."""
+    """The most bytes held for activations at once. Inputs, weights and their gradients are left out."""
 
 
 class Device(Message):

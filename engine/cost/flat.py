@@ -1,4 +1,4 @@
-"""A graph with its function calls expanded, which is how runtimes run it."""
+"""A graph as runtimes run it: function calls are expanded, and a Cast that changes nothing is an Identity."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ class Flat:
             if node.graphs and CALLEE in node.graphs:
                 self._expand(node, (node,))
             else:
-                self.graph.nodes.append(node)
+                self._add(node, ())
 
     def expose(self, model: Model, name: str) -> None:
         """Make `name` a tensor of the source graph, by handing it out through the calls around it."""
@@ -66,8 +66,12 @@ class Flat:
                 self._add(Node("Identity", (names[inner],), (outer,)), calls)
 
     def _add(self, node: Node, calls: Calls) -> None:
+        types = self.graph.types
+        if node.op == "Cast" and types[node.inputs[0]].dtype == node.attributes["to"]:
+            node = Node("Identity", node.inputs, node.outputs)
         self.graph.nodes.append(node)
-        self.copied_from[node] = calls
+        if calls:
+            self.copied_from[node] = calls
 
 
 def _callee(call: Node) -> Graph:

@@ -1,27 +1,30 @@
-"""The cost of each node of a graph, the size of each tensor, and the peak of live bytes."""
+"""The cost of each node of a graph, and the size of each tensor."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import accumulate
+from functools import cache, cached_property
 
 from engine.cost.flat import Flat
-from engine.cost.operators import VIEWS, Cost, footprint, operator_cost, total
+from engine.cost.memory import Buffer, peak
+from engine.cost.operators import Cost, operator_cost, total
 from engine.cost.sizes import Sizer
+from engine.errors import Refused
 from engine.ir.graph import Graph, Node
 from engine.ir.types import Type
+
+_MOST = 2**61
 
 
 @dataclass
 class Profile:
     types: dict[str, Type]
     """With numbers for sizes."""
-    footprints: dict[str, int]
+    buffers: dict[str, Buffer]
     costs: dict[Node, Cost] = field(default_factory=dict)
     scratch: dict[Node, int] = field(default_factory=dict)
     """The peak inside each node that has branches or a body."""
 
-    @property
+    @cached_property
     def cost(self) -> Cost:
         return total(list(self.costs.values()))
 
@@ -29,8 +32,8 @@ class Profile:
 def profile(graph: Graph, sizer: Sizer, given: Mapping[str, Type] | None = None) -> Profile:
     """`graph` calls no functions. `given` are the types of inputs that the sizer cannot tell."""
     types = sizer.types_in(graph, given or {})
-    bytes_of, cost_of = cache(footprint), cache(operator_cost)
-    result = Profile(types, {name: bytes_of(known) for name, known in types.items()})
+    buffer_of, cost_of = cache(Buffer.of), cache(operator_cost)
+    result = Profile(types, {name: buffer_of(known) for name, known in types.items()})
     for node in graph.nodes:
         inputs = tuple([types[name] for name in node.inputs])
         if node.graphs:
@@ -38,6 +41,9 @@ def profile(graph: Graph, sizer: Sizer, given: Mapping[str, Type] | None = None)
         else:
             outputs = tuple([types[name] for name in node.outputs])
             result.costs[node] = cost_of(node.op, node.attributes, inputs, outputs)
+    if result.cost.work + sum([buffer.size for buffer in result.buffers.values()]) >= _MOST:
+        detail = "At these sizes the graph would take more than 2^61 FLOPs or bytes. Check dims and the input shapes."
+        raise Refused("invalid_argument", detail)
     return result
 
 
@@ -51,37 +57,7 @@ def _control_flow(node: Node, inputs: Sequence[Type], sizer: Sizer) -> tuple[Cos
         flat = Flat(called).graph
         inner = profile(flat, sizer.nested(), given)
         costs.append(inner.cost)
-        peaks.append(peak(flat.nodes, inner.footprints, set(flat.outputs), inner.scratch))
+        peaks.append(peak(flat.nodes, inner.buffers, set(flat.outputs), inner.scratch))
     trips = 1 if node.op == "If" else sizer.trips(node, inputs)
     dearest = max(costs, key=lambda cost: cost.work)
     return Cost(dearest.flops * trips, dearest.moved * trips), max(peaks)
-
-
-def peak(nodes: Sequence[Node], sizes: Mapping[str, int], outputs: Container[str], scratch: Mapping[Node, int]) -> int:
-    return max(live_bytes(nodes, sizes, outputs, scratch))
-
-
-def live_bytes(
-    nodes: Sequence[Node], sizes: Mapping[str, int], outputs: Container[str], scratch: Mapping[Node, int]
-) -> list[int]:
-    """What `nodes` hold while each one runs, and at the end, if each tensor is freed after its last use."""
-    owner: dict[str, str] = {}
-    last_use: dict[str, int] = {}
-    changes = [0] * (len(nodes) + 1)
-    for step, node in enumerate(nodes):
-        for name in node.inputs:
-            if (name := owner.get(name, name)) in last_use:
-                last_use[name] = step
-        if node.op in VIEWS and node.outputs[0] not in outputs:
-            owner[node.outputs[0]] = owner.get(node.inputs[0], node.inputs[0])
-        elif node.op != "Constant":
-            for name in node.outputs:
-                changes[step] += sizes[name]
-                if name not in outputs:
-                    last_use[name] = step
-            if node.graphs:
-                changes[step] += scratch[node]
-                changes[step + 1] -= scratch[node]
-    for name, step in last_use.items():
-        changes[step + 1] -= sizes[name]
-    return list(accumulate(changes))

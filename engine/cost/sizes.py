@@ -100,7 +100,8 @@ class Sizer:
         """How often the node runs its body."""
         if node.op == "Scan":
             scanned: Any = inputs[len(node.own_inputs) - node.attributes["num_scan_inputs"]].shape
-            return int(scanned[(node.attributes.get("scan_input_axes") or (0,))[0]]) if scanned else 1
+            axis = (node.attributes.get("scan_input_axes") or (0,))[0]
+            return int(scanned[axis % len(scanned)]) if scanned else 1
         if node.op == "Loop" and (count := inputs[0].constant) and count[0] <= _MOST_TRIPS:
             return max(0, int(count[0]))
         self.guessed[node.label] = None

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from engine.cost.flat import Flat
+from engine.cost.memory import Buffer, peak
 from engine.cost.operators import Cost, total
-from engine.cost.profile import peak, profile
+from engine.cost.profile import profile
 from engine.cost.sizes import Dimensions, Sizer, size_in_bytes
 from engine.ir.backward import Backward
 from engine.ir.graph import Node
@@ -71,20 +72,20 @@ class StepCost:
 
     @cached_property
     def peak_bytes(self) -> int:
-        return self._peak(self.backward.footprints | dict.fromkeys(self.results, 0))
+        return self._peak(self.backward.buffers | dict.fromkeys(self.results, Buffer(0)))
 
     @property
     def total_bytes(self) -> int:
         """The peak, with inputs, weights and their gradients."""
-        return self._peak(self.backward.footprints) + self.bytes_of({*self.given, *self.pair.forward.initializers})
+        return self._peak(self.backward.buffers) + self.bytes_of({*self.given, *self.pair.forward.initializers})
 
     @cached_property
     def _forward_peak(self) -> int:
         graph = self.flat_forward.graph
-        return peak(graph.nodes, self.forward.footprints, set(graph.outputs), self.forward.scratch)
+        return peak(graph.nodes, self.forward.buffers, set(graph.outputs), self.forward.scratch)
 
-    def _peak(self, footprints: Mapping[str, int]) -> int:
+    def _peak(self, buffers: Mapping[str, Buffer]) -> int:
         """Saved tensors and provided gradients are inputs of the backward graph, so they live throughout it."""
         graph = self.flat_backward.graph
-        working = peak(graph.nodes, footprints, set(graph.outputs), self.backward.scratch)
+        working = peak(graph.nodes, buffers, set(graph.outputs), self.backward.scratch)
         return max(self._forward_peak, self.saved_bytes + self.bytes_of(self.pair.provided) + working)

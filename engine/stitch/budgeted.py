@@ -7,6 +7,7 @@ from engine.cost.step import StepCost
 from engine.errors import Refused, quoted
 from engine.ir.amend import add_outputs
 from engine.ir.backward import Backward, Connection
+from engine.ir.graph import Node
 from engine.ir.model import Model
 from engine.stitch.budget.barriers import add_barriers
 from engine.stitch.budget.planner import Planner
@@ -63,8 +64,7 @@ class Budgeted(Stitcher):
             planner.step.flat_forward.expose(self.model, name)
         add_outputs(self.model, backward.forward, saved)
 
-        # A node that was read would be written back under its name, which another may have here.
-        nodes = [node.renamed({}) if node.proto else node for node in timeline.schedule(planner.recomputed(plan))]
+        nodes = _for_writing(timeline.schedule(planner.recomputed(plan)), set(timeline.graph.outputs))
         made = dict.fromkeys(["", *[name for node in nodes for name in node.outputs]])
         read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *timeline.graph.outputs])
         outside = [name for name in read if name in planner.forward.types and name not in made]
@@ -77,8 +77,20 @@ class Budgeted(Stitcher):
         graph.types = {name: types[name] for name in (*taken, *constants, *made)}
         # PopART takes no computed shapes, and does its own scheduling.
         if not (isinstance(self.options, AutodiffOptions) and self.options.target == "ipu"):
-            add_barriers(self.model, graph, timeline.footprints, planner.peak_at_least(plan))
+            add_barriers(self.model, graph, timeline.buffers, planner.backward_peak(plan))
 
     def _unmet(self, least: float) -> Refused:
         detail = f"The budget of {self.measure} {self.limit} cannot be met. The least that was found is {least}."
         return Refused("budget_unmet", detail, least={self.measure: least})
+
+
+def _for_writing(nodes: list[Node], outputs: set[str]) -> list[Node]:
+    """Identity nodes go: ONNX Runtime's fusions can trip over one. Node names go too, as two might clash."""
+    same: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        if node.op == "Identity" and node.outputs[0] not in outputs:
+            same[node.outputs[0]] = same.get(node.inputs[0], node.inputs[0])
+        else:
+            kept.append(node.renamed(same) if node.proto or not same.keys().isdisjoint(node.inputs) else node)
+    return kept

@@ -27,13 +27,17 @@ def print_report(report: dict[str, Any]) -> None:
     _print_table((), summary + [("Sizes", ", ".join(sizes))] * bool(sizes))
     if saved:
         rows = [
-            (entry["fwdId"], entry["type"], decimal(entry["bytes"]), entry["producer"], "".join(entry["neededBy"][:1]))
+            (entry["fwdId"], entry["type"], decimal(entry["bytes"]), entry["producer"], _first_reader(entry))
             for entry in saved[:MOST_TENSORS]
         ]
         _print_table(("Largest saved", "Type", "Size", "Made by", "Needed by"), rows)
     if curve := report.get("curve"):
         points = [(f"{p['extraFlops']:.1%}", decimal(p["savedBytes"]), decimal(p["peakBytes"])) for p in curve]
         _print_table(("Extra", "Saved", "Peak"), points)
+
+
+def _first_reader(entry: dict[str, Any]) -> str:
+    return "".join(entry["neededBy"][:1]).partition(" -> ")[0]
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

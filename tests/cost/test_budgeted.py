@@ -2,14 +2,17 @@
 
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from pydantic import ValidationError
 
 from engine.errors import Refused
 from schemas.budget import Budget
 from tests.cost.models import chain, transformer
+from tests.models.samples import Sample
 from tests.support.gradients import (
     assert_close,
     assert_valid,
@@ -21,6 +24,7 @@ from tests.support.gradients import (
     stitch,
 )
 
+EXPORTS = Path(__file__).parents[1] / "models/exports"
 EVERYTHING = ["fwdGraph", "bwdGraph", "report"]
 SIZES = {"batch": 8, "length": 64}
 NESTED = """main (double[n, 3] x, double[3, 3] w) => (double[n, 3] y) {
@@ -154,6 +158,15 @@ def test_a_deep_transformer_in_a_quarter_of_the_peak(calls):
     assert_close(run_pair(reply, {"x": x}, seed)[1], run_pair(default, {"x": x}, seed)[1], 1e-3)
 
 
+@pytest.mark.parametrize("name", ["llama_torchscript", "gpt2_dynamo", "mobilenetv3_dynamo", "convnext_torchscript"])
+def test_exports_keep_pytorchs_gradients(name):
+    model, sample = onnx.load(EXPORTS / f"{name}.onnx"), Sample.load(EXPORTS / f"{name}.npz")
+    options = {"gradsRequired": list(sample.gradients), "dims": {"batch": 256, "length": 16}}
+    for budget in (None, {"peakBytes": least(model, "peakBytes", **options)}):
+        _, gradients = run_pair(budgeted(model, budget, **options), sample.inputs, sample.seeds)
+        assert max(sample.errors(gradients).values()) < 1
+
+
 def test_the_lowest_peak_of_a_chain_takes_checkpoints():
     """Recomputing everything saves nothing, but needs all 100 tensors at once."""
     tensor = 64 * 64 * 4
@@ -192,6 +205,19 @@ def test_draws_are_saved_and_a_dropout_is_rebuilt_from_its_mask():
     outputs, gradients = run_pair(reply, {"x": x}, {"y": np.ones_like(x)})
     scaled = np.exp(x) * outputs["mask"] / 0.75 * outputs["noise"]
     assert_close(gradients, {"x": np.cos(scaled) * scaled}, 1e-5)
+
+
+def test_a_recomputed_rms_norm_loads():
+    """ONNX Runtime fuses Mul(c, Div(1, s)), and loses `c` if that comes from a Cast that changes nothing."""
+    model = """main (float[4, 3] a) => (float[4, 3] z) {
+        one = Constant <value_float = 1.0> ()
+        x = Exp(a)  s = Sqrt(x)  r = Div(one, s)  c = Cast <to = 1> (x)  y = Mul(c, r)  z = Sin(y)
+    }"""
+    reply = budgeted(model, {"savedBytes": 0})
+    assert {node.op_type for node in reply["bwdGraph"].graph.node}.isdisjoint({"Cast", "Identity"})
+    a = uniform(4, 3).astype(np.float32)
+    y = np.exp(a / 2)
+    assert_close(run_pair(reply, {"a": a}, {"z": np.ones_like(a)})[1], {"a": np.cos(y) * y / 2}, 1e-5)
 
 
 def test_it_stitches_a_given_backward_graph():

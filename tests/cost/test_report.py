@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.errors import Refused
 from schemas.budget import Report
 from tests.cost.models import chain, transformer
 from tests.support.gradients import STRATEGIES, autodiff
@@ -131,3 +132,9 @@ def test_each_point_of_the_curve_can_be_asked_for(strategy):
             found = report(model, dims=dims, stitchStrategy="Budgeted", budget={limit: point[limit]})
             assert found[limit] <= point[limit]
             assert found["extraFlops"] <= point["extraFlops"]
+
+
+@pytest.mark.parametrize("batch", [10**18, 10**400])
+def test_sizes_that_no_machine_could_run_are_refused(batch):
+    with pytest.raises(Refused, match="Check dims"):
+        report(LAYER, dims={"batch": batch})

@@ -8,6 +8,7 @@ and the next stage's first nodes read their input through a Reshape to its own s
 
 from collections.abc import Mapping
 
+from engine.cost.memory import Buffer
 from engine.cost.operators import SHAPE_READERS, VIEWS
 from engine.ir.attributes import shared_attributes
 from engine.ir.dims import product
@@ -26,13 +27,13 @@ _ALLOCATE_NOTHING = VIEWS | {"Constant"}
 _NOTHING = Type(INT64, (0,))
 
 
-def add_barriers(model: Model, graph: Graph, footprints: Mapping[str, int], peak_bytes: int) -> None:
-    _Stages(model, graph, footprints, max(SMALLEST_STAGE, peak_bytes // STAGES_IN_A_PEAK)).run()
+def add_barriers(model: Model, graph: Graph, buffers: Mapping[str, Buffer], peak_bytes: int) -> None:
+    _Stages(model, graph, buffers, max(SMALLEST_STAGE, peak_bytes // STAGES_IN_A_PEAK)).run()
 
 
 class _Stages:
-    def __init__(self, model: Model, graph: Graph, footprints: Mapping[str, int], stage_bytes: int) -> None:
-        self.model, self.graph, self.footprints, self.stage_bytes = model, graph, footprints, stage_bytes
+    def __init__(self, model: Model, graph: Graph, buffers: Mapping[str, Buffer], stage_bytes: int) -> None:
+        self.model, self.graph, self.buffers, self.stage_bytes = model, graph, buffers, stage_bytes
         self.nodes: list[Node] = []
         self.emitted: dict[object, str] = {}
         self.token = ""
@@ -46,21 +47,22 @@ class _Stages:
 
     def run(self) -> None:
         graph = self.graph
-        used = {*graph.outputs, *[name for node in graph.nodes for name in node.inputs]} - {""}
+        last_use = {name: at for at, node in enumerate(graph.nodes) for name in node.inputs if name}
+        last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
         allocated = 0
-        for node in graph.nodes:
-            made = 0 if node.op in _ALLOCATE_NOTHING else sum([self.footprints[name] for name in node.outputs])
+        for at, node in enumerate(graph.nodes):
+            made = 0 if node.op in _ALLOCATE_NOTHING else sum([self.buffers[name].size for name in node.outputs])
             is_large = made > self.stage_bytes * _NEGLIGIBLE
             # A runtime folds a Transpose into the product after it, unless something comes between them.
-            if is_large and allocated >= self.stage_bytes and self.loose and self.nodes[-1].op != "Transpose":
-                self._end_stage()
+            if is_large and allocated >= self.stage_bytes and self.nodes[-1].op != "Transpose":
+                self._end_stage([name for name in self.loose if last_use[name] >= at])
                 allocated = 0
             allocated += made
             if is_large and self.token and self.held.isdisjoint(node.inputs):
                 node = self._held_back(node)
             self.nodes.append(node)
             if node.op not in SHAPE_READERS:  # With fixed sizes it is folded away, and orders nothing.
-                self._note(node, [name for name in node.outputs if name in used], is_large)
+                self._note(node, [name for name in node.outputs if name in last_use], is_large)
         graph.nodes = self.nodes
 
     def _note(self, node: Node, results: list[str], is_large: bool) -> None:
@@ -75,9 +77,12 @@ class _Stages:
                 self.loose.pop(name, None)
             self.loose[result] = None
 
-    def _end_stage(self) -> None:
+    def _end_stage(self, awaited: list[str]) -> None:
+        """`awaited` must be live anyway, or waiting for them would raise the peak."""
+        if not awaited:
+            return
         by_dtype: dict[int, list[str]] = {}
-        for name in self.loose:
+        for name in awaited:
             dtype, shape, *_ = self.graph.types[name]
             flat = self._emit("Reshape", (name, self._vector(-1)), Type(dtype, (product(shape or ()),)))
             empty = self._emit("Slice", (flat, self._vector(0), self._vector(0)), Type(dtype, (0,)))
@@ -87,10 +92,10 @@ class _Stages:
         self.held, self.loose = set(), {}
 
     def _held_back(self, node: Node) -> Node:
-        candidates = [name for name in node.inputs if name and self.footprints[name] and self._is_plain(name)]
+        candidates = [name for name in node.inputs if name and self.buffers[name].size and self._is_plain(name)]
         if not candidates:
             return node
-        name = max(candidates, key=self.footprints.__getitem__)
+        name = max(candidates, key=lambda name: self.buffers[name].size)
         known = self.graph.types[name].plain
         # To Reshape, a zero means the size that the axis has.
         same_shape = self._joined(self._vector(*[0] * len(known.shape)), self.token) if known.shape else self.token

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from engine.build.builder import constant_attributes
-from engine.cost.operators import Cost, footprint, operator_cost
+from engine.cost.memory import Buffer
+from engine.cost.operators import Cost, operator_cost
 from engine.cost.profile import Profile
 from engine.cost.step import RECOMPUTED
 from engine.ir.attributes import shared_attributes
@@ -24,7 +25,7 @@ def with_dropouts_split(model: Model, graph: Graph, profile: Profile) -> Iterato
         dtype = graph.types[x].dtype
         for types in (graph.types, profile.types):
             types.update({factor: types[x].plain, kept: types[x].plain, share: Type(dtype, (), (1 - ratio,))})
-        profile.footprints.update((name, footprint(profile.types[name])) for name in (factor, kept, share))
+        profile.buffers.update((name, Buffer.of(profile.types[name])) for name in (factor, kept, share))
         for part in (
             Node("Dropout", node.inputs, ("", mask), node.attributes),
             Node("Constant", (), (share,), constant_attributes(graph.types[share])),

@@ -6,8 +6,8 @@ from functools import cache, cached_property
 from math import log2
 
 from engine.build.builder import constant_node
+from engine.cost.memory import Buffer, peak
 from engine.cost.operators import SHAPE_READERS, total
-from engine.cost.profile import peak
 from engine.cost.sizes import size_in_bytes
 from engine.cost.step import RECOMPUTED, StepCost
 from engine.ir.graph import Graph, Node, is_random, live_nodes
@@ -36,7 +36,7 @@ class Planner:
         self.nodes, self.tensors, self.problem = self._problem(model)
         self.timeline = self._timeline(model)
         self.seed_bytes = step.bytes_of(step.pair.provided)
-        self.peak_bytes, self.peak_at_least = cache(self._peak_bytes), cache(self._peak_at_least)
+        self.forward_peak, self.backward_peak = cache(self._forward_peak), cache(self._backward_peak)
 
     def _problem(self, model: Model) -> tuple[list[Node], list[str], Problem]:
         types, step = self.forward.types, self.step
@@ -77,10 +77,10 @@ class Planner:
             if name and name not in names and (name in self.forward.types or name.endswith(RECOMPUTED)):
                 names[name] = next(model.names)
         graph = _renamed(source, {old: new for old, new in names.items() if old != new})
-        footprints = {names.get(name, name): size for name, size in step.backward.footprints.items()}
-        footprints |= step.forward.footprints | {names.get(name, name): 0 for name in step.results}
+        buffers = {names.get(name, name): buffer for name, buffer in step.backward.buffers.items()}
+        buffers |= step.forward.buffers | {names.get(name, name): Buffer(0) for name in step.results}
         scratch = {node: step.backward.scratch[old] for node, old in zip(graph.nodes, source.nodes) if node.graphs}
-        return Timeline(graph, footprints, step.forward.scratch | scratch)
+        return Timeline(graph, buffers, step.forward.scratch | scratch)
 
     def constant(self, name: str) -> Node | None:
         if name not in self.constants:
@@ -96,40 +96,36 @@ class Planner:
     def extra_flops(self, plan: Plan) -> float:
         return plan.cost.share_of(self.whole_step)
 
+    def peak_bytes(self, plan: Plan) -> int:
+        return max(self.forward_peak(plan), self.backward_peak(plan))
+
     def peaks_within(self, plan: Plan, limit: float) -> bool:
         """Whether `peak_bytes(plan) <= limit`. Most plans are ruled out by less work."""
         return (
             plan.saved_bytes + self._beside_saved <= limit
-            and self.peak_at_least(plan) <= limit
-            and self.peak_bytes(plan) <= limit
+            and self.backward_peak(plan) <= limit
+            and self.forward_peak(plan) <= limit
         )
 
     def lowest_peak(self) -> int:
-        first, *others = sorted(self.peak_plans, key=self.peak_at_least)
+        first, *others = sorted(self.peak_plans, key=lambda plan: plan.saved_bytes)
         lowest = self.peak_bytes(first)
         for plan in others:
             if self.peaks_within(plan, lowest - 1):
                 lowest = self.peak_bytes(plan)
         return lowest
 
-    def _peak_bytes(self, plan: Plan) -> int:
-        backward = plan.saved_bytes + self.seed_bytes + self.timeline.peak(self.recomputed(plan))
-        return max(self._forward_peak(self.saved(plan)), backward)
+    def _forward_peak(self, plan: Plan) -> int:
+        outputs = {*self.own_outputs, *self.saved(plan)}
+        return peak(self.forward.nodes, self.timeline.buffers, outputs, self.timeline.scratch)
 
-    def _peak_at_least(self, plan: Plan) -> int:
-        backward = plan.saved_bytes + self.seed_bytes + self.timeline.peak_at_least(self.recomputed(plan))
-        return max(self._least_forward_peak, backward)
-
-    def _forward_peak(self, saved: Sequence[str]) -> int:
-        return peak(self.forward.nodes, self.timeline.footprints, {*self.own_outputs, *saved}, self.timeline.scratch)
-
-    @cached_property
-    def _least_forward_peak(self) -> int:
-        return self._forward_peak(())
+    def _backward_peak(self, plan: Plan) -> int:
+        return plan.saved_bytes + self.seed_bytes + self.timeline.peak(self.recomputed(plan))
 
     @cached_property
     def _beside_saved(self) -> int:
-        return self.seed_bytes + max(self.timeline.own_bytes)
+        """The least that any plan's backward graph holds beside the saved tensors."""
+        return self.seed_bytes + self.timeline.peak(())
 
     @cached_property
     def _every_plan(self) -> list[Plan] | None:

@@ -1,0 +1,81 @@
+"""The peak of the bytes that a list of nodes holds, run in order.
+
+A tensor lives from its node to its last reader, or to that of a view of it. A runtime that plans its memory
+keeps a dead tensor's buffer if a later tensor of the same type will take it over, so such a buffer counts too.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.cost.operators import VIEWS, footprint
+from engine.ir.graph import Node
+from engine.ir.types import Type
+
+
+class Buffer(NamedTuple):
+    size: int
+    kind: int = 0
+    """Equal for buffers that can stand in for each other."""
+
+    @staticmethod
+    def of(known: Type) -> "Buffer":
+        return Buffer(footprint(known), hash((known.dtype, known.shape or (), bool(known.container))))
+
+
+NEVER = 2**60
+"""The last step of what is never freed."""
+
+Lives = NDArray[np.int64]
+"""A row for each buffer: its first step, last step, size and kind."""
+
+
+def peak(
+    nodes: Sequence[Node], buffers: Mapping[str, Buffer], outputs: Container[str], scratch: Mapping[Node, int]
+) -> int:
+    return peak_of(lives(nodes, buffers, outputs, scratch))
+
+
+def lives(
+    nodes: Sequence[Node],
+    buffers: Mapping[str, Buffer],
+    outputs: Container[str],
+    scratch: Mapping[Node, int],
+    steps: Sequence[int] | None = None,
+    ends: dict[str, int] | None = None,
+) -> Lives:
+    """`steps` are when the nodes run. `ends` has each tensor's last use by others, and gains those by `nodes`."""
+    ends, found = {} if ends is None else ends, list[int]()
+    for node, step in zip(reversed(nodes), reversed(range(len(nodes)) if steps is None else steps)):
+        if node.op in VIEWS and node.outputs[0] not in outputs:
+            ends[node.inputs[0]] = max(ends.get(node.inputs[0], step), ends.get(node.outputs[0], step))
+        elif node.op != "Constant":
+            for name in node.outputs:
+                size, kind = buffers[name]
+                if size:
+                    # An output goes to the caller: it takes over no buffer, and leaves none.
+                    found += (step, NEVER, size, ~kind) if name in outputs else (step, ends.get(name, step), size, kind)
+            if node.graphs:
+                found += (step, step, scratch[node], step)
+        for name in node.inputs:
+            if ends.get(name, -1) < step:
+                ends[name] = step
+    return np.array(found, np.int64).reshape(-1, 4)
+
+
+def peak_of(table: Lives) -> int:
+    if not len(table):
+        return 0
+    first, last, sizes, kinds = table.T
+    times, sizes, kinds = np.concatenate([2 * first, 2 * last + 1]), np.tile(sizes, 2), np.tile(kinds, 2)
+    order = np.lexsort((times, kinds))
+    live = np.cumsum(np.repeat([1, -1], len(table))[order])
+    # Of each kind, as many are held as have been live at once before and will be again.
+    apart = np.cumsum(np.diff(kinds[order], prepend=0) != 0) * len(table)
+    before = np.maximum.accumulate(live + apart) - apart
+    after = np.maximum.accumulate((live - apart)[::-1])[::-1] + apart
+    changes = np.diff(np.minimum(before, after), prepend=0) * sizes[order]
+    by_time = np.argsort(times[order], kind="stable")
+    return int(np.cumsum(changes[by_time]).max())
