@@ -63,9 +63,12 @@ def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> No
 
 def _views(builder: Builder, saved: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """Saved tensors that only reshape another, with what each is made from. As an output, a view costs a copy."""
-    outputs = set(builder.forward.outputs)
-    sources = ((name, builder.producers.get(name)) for name in saved if name not in outputs)
-    return {name: node.inputs for name, node in sources if node and node.op in RESHAPES}
+    outputs, views, pending = set(builder.forward.outputs), {}, list(saved)
+    for name in pending:  # Grows, as a view may be of another view.
+        if name not in outputs and (node := builder.producers.get(name)) and node.op in RESHAPES:
+            views[name] = node.inputs
+            pending.append(node.inputs[0])
+    return views
 
 
 def _forms_of_weights(builder: Builder, saved: Sequence[str]) -> list[str]:
