@@ -188,6 +188,12 @@ def efficientnet() -> Architecture:
     return any_size_images(hf.EfficientNetForImageClassification(config), 96, 32)
 
 
+def mobilenetv2() -> Architecture:
+    """Its output is a ReLU6 of a BatchNorm that the runtime fuses in the forward graph only."""
+    config = hf.MobileNetV2Config(depth_multiplier=0.25, finegrained_output=False)
+    return unfolded(Architecture(hf.MobileNetV2Model(config), images(64)))
+
+
 def mobilevit() -> Architecture:
     config = hf.MobileViTConfig(
         hidden_sizes=[8, 8, 8], neck_hidden_sizes=[8, 8, 8, 8, 8, 8, 16], num_attention_heads=2, num_labels=10
@@ -206,6 +212,6 @@ BUILDERS = {
     for build in (
         *(whisper, detr, diffusion_unet, mixtral, gemma2, deberta, mamba, clip, wav2vec2, segformer),
         *(efficientnet, autoencoder, deformable_detr, diffusion_transformer, qwen3, bloom, conformer),
-        *(upernet, mobilevit, videomae),
+        *(upernet, mobilenetv2, mobilevit, videomae),
     )
 }
