@@ -95,6 +95,8 @@ def _elements_read(slides: Slides, like: Value) -> Value:
 def average_pool(g: Value, y: Value, x: Value, *, node: Node, count_include_pad: int = 0) -> Value:
     x, wide = ranked(x, y), widened(g)
     slides = _slides(node, x)
+    if count_include_pad and any(is_natural(s.extent - (s.before + s.size + s.after) - 1) for s in slides):
+        raise CannotDifferentiate("its window is larger than its padded input, for which no divisor is defined")
     if all(is_natural(s.after - s.overhang) and (count_include_pad or s.before == s.after == 0) for s in slides):
         return _over_windows(wide / product(s.taps for s in slides), slides).cast(g.dtype)
     share = 1 / _elements_read(slides, wide)

@@ -122,3 +122,10 @@ def test_an_impossible_geometry_is_refused_with_its_cause(attributes, cause):
     arrays = {"x": np.ones((1, 2, 4, 4), np.float32), "w": np.ones((3, 2, 3, 3), np.float32)}
     with pytest.raises(GradstitchError, match=cause):
         autodiff(one_node("Conv", arrays, **attributes))
+
+
+def test_an_average_with_no_defined_divisor_is_refused():
+    arrays = {"x": np.ones((1, 1, 2), np.float32)}
+    model = one_node("AveragePool", arrays, kernel_shape=[3], strides=[2], count_include_pad=1)
+    with pytest.raises(GradstitchError, match="larger than its padded input"):
+        autodiff(model)

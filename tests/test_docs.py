@@ -1,0 +1,70 @@
+"""The commands in the docs run, and their links lead somewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.servers import ROOT, environment
+from tests.support.gradients import session
+
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+NOT_RUN = re.compile(
+    r"^(\w+=\S+ )*(uv run|docker|kubectl|gradstitch (serve|worker)|python3\.|benchmarks/)(.*\\\n)*.*", re.M
+)
+"""Commands that set up an environment or never end. The tests of the service and the worker start those two."""
+
+
+def commands(page):
+    return NOT_RUN.sub("", "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S))).strip()
+
+
+def run_page(page, folder, url):
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    shutil.copy(ROOT / "tests/models/exports/bert_dynamo.onnx", folder / "model.onnx")
+    script = commands(page).replace("http://127.0.0.1:8000", url).replace("curl ", "curl --fail-with-body ")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    shell = ["bash", "-eo", "pipefail", "-c", script]
+    done = subprocess.run(shell, cwd=folder, env=environment() | {"PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+def check_readme(folder, printed):
+    assert re.search(r"^```\n(chain_bwd.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[1] in printed
+
+
+def check_straight_through(folder, printed):
+    x = np.array([0.8, -2.3], np.float32)
+    _, rounded = session(onnx.load(folder / "through/fwd.onnx")).run(None, {"x": x})
+    (gradient,) = session(onnx.load(folder / "through/bwd.onnx")).run(
+        None, {"Gradient___y": np.ones_like(x), "r": rounded}
+    )
+    np.testing.assert_array_equal(gradient, [2, -4])
+
+
+PROMISES = {"README.md": check_readme, "called-graphs.md": check_straight_through}
+
+
+@pytest.mark.skipif(not (shutil.which("bash") and shutil.which("curl")), reason="needs bash and curl")
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run(page, tmp_path, server):
+    printed = run_page(page, tmp_path, server.url)
+    if page.name in PROMISES:
+        PROMISES[page.name](tmp_path, printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
