@@ -15,6 +15,11 @@ from engine.errors import Refused
 
 STEPS = tuple(0.25 / 4**level for level in range(11))
 """As shares of the size of the elements that are moved."""
+VISIBLE = 0.1
+"""The most noise, as a share of a slope, at which that slope can be told at all."""
+_FIRST_LEVEL = 4
+_DRIFT = 256
+"""How many roundings' worth of error a deep model gathers."""
 
 
 class Slope(NamedTuple):
@@ -23,7 +28,8 @@ class Slope(NamedTuple):
     """What `value` would usually come to, given other seeds: its terms may happen to cancel."""
     noise: float
     """The error from rounding, curvature and kinks together."""
-    step: float
+    flat: bool
+    """Whether the objective stood still, at a step that should have moved it."""
 
     @property
     def blur(self) -> float:
@@ -41,7 +47,7 @@ class Objective:
         self._function = function
         self._seeds = seeds
         self._epsilon = epsilon
-        self._level = 4
+        self._level = _FIRST_LEVEL
         self._base: Array = self._terms({})
         self.magnitude = norm(self._base)
         self.runs = 0
@@ -60,22 +66,15 @@ class Objective:
             level = self._level + way
             # Until some step shows a slope at all, the next is no worse a guess.
             while 0 <= level < len(STEPS) and found[best()].blur > sharp:
-                if level - way != best() and found[best()].blur < 0.1:
+                if level - way != best() and found[best()].blur < VISIBLE:
                     break
                 found[level] = self._at(direction, level, carried)
                 level += way
-        if found[best()].blur < 0.1:
+            if found[best()].blur >= VISIBLE and (still := [level for level in found if found[level].flat]):
+                return found[min(still)]
+        if found[best()].blur < VISIBLE:
             self._level = best()
-            return found[best()]
-        # No step shows a slope. The one with the least noise bounds it, unless larger steps left the linear range.
-        return min(found.values(), key=lambda slope: slope.noise if slope.size < self._rounding(slope, 64) else inf)
-
-    def is_flat(self, slope: Slope) -> bool:
-        """Whether the objective moved by no more than rounding."""
-        return max(slope.size, slope.noise) <= self._rounding(slope, 64)
-
-    def _rounding(self, slope: Slope, units: float) -> float:
-        return units * self._epsilon * self.magnitude / slope.step
+        return found[best()]._replace(flat=False)
 
     def _at(self, direction: Arrays, level: int, carried: float) -> Slope:
         step, point = STEPS[level], self._function.point
@@ -90,8 +89,10 @@ class Objective:
         odd = (far_up - far_down) / (4 * step) - slopes
         even = (far_up + far_down - 4 * (up + down)) / (4 * step)
         rounding = self._epsilon * hypot(self.magnitude, carried) / (2 * step)
-        noise = hypot(_size(odd), _size(even), rounding)
-        return Slope(float(slopes.sum()), _size(slopes), noise if isfinite(noise) else inf, step)
+        size, noise = _size(slopes), hypot(_size(odd), _size(even), rounding)
+        unmoved = level <= _FIRST_LEVEL and not (size or even.any() or odd.any())
+        flat = unmoved or (level == 0 and size + noise <= _DRIFT * rounding)
+        return Slope(float(slopes.sum()), size, noise if isfinite(noise) else inf, flat)
 
     def _terms(self, moved: Mapping[str, Array]) -> Array:
         try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backends.differences import Objective, norm
+from engine.backends.differences import VISIBLE, Objective, norm
 from engine.backends.step import Arrays
 from engine.backends.tensors import Array
 from schemas.verify import GradientCheck, Status
@@ -28,9 +28,9 @@ DOUBLE = Precision(2**-53, 1e-6, 1e-4)
 SINGLE = Precision(2**-24, 2e-3, 5e-3)
 HALF = Precision(2**-11, 3e-2, 1.5e-1)
 
-COARSEST = 0.1
+COARSEST = 0.25
 """A check whose noise would hide an error of this share shows nothing."""
-ZERO = "The gradient is zero here, and the outputs do not move."
+ZERO = "The gradient is zero to within rounding, and the outputs do not move."
 _NOISE_MARGIN = 3
 _RUNS_PER_GROUP = 20
 _MASKING = 1e30
@@ -97,10 +97,12 @@ class Judge:
         self._precision = precision
         self._most_runs = most_runs
         self._rng = rng
+        self._heaviest = 0.0
 
     def check(self, claims: Sequence[Claim]) -> dict[str, GradientCheck]:
         """Too many tensors are moved in groups of like weight, and a group that does not pass is halved."""
         ordered = sorted(claims, key=lambda claim: claim.weight if isfinite(claim.weight) else inf)
+        self._heaviest = max((claim.weight for claim in claims if isfinite(claim.weight)), default=0)
         each = -(-len(ordered) // max(1, self._most_runs // (2 * _RUNS_PER_GROUP)))
         groups = deque(ordered[start : start + each] for start in range(0, len(ordered), each))
         checks: dict[str, GradientCheck] = {}
@@ -127,14 +129,15 @@ class Judge:
         status, note = probe.status, None
         scale = probe.scale if together == 1 else claim.weight
         resolution = self._precision.passes + noise / (claim.weight or scale or inf)
+        is_zero = probe.flat and claim.weight <= self._precision.passes * self._heaviest
         if not isfinite(probe.analytic):
             note = "The gradient holds NaN or an infinity."
-        elif status == "inconclusive":
-            note = "The slopes differ by no more than the model's own arithmetic could explain."
-        elif status == "passed" and probe.flat:
+        elif status == "passed" and is_zero:
             note, resolution = ZERO, inf
-        elif status == "passed" and not noise <= COARSEST * claim.weight:
+        elif status != "failed" and not noise <= COARSEST * claim.weight:
             status, note = "inconclusive", "Rounding or kinks blur the finite differences too much to judge by."
+        elif status == "inconclusive":
+            note = "The slopes differ, but by no more than the model's own arithmetic could explain."
         if together > 1:
             note = f"{note or ''} Moved together with {together - 1} more; the figures are the group's.".strip()
         figures = {"analytic": probe.analytic, "numeric": probe.numeric, "error": probe.error, "resolution": resolution}
@@ -158,14 +161,14 @@ class Judge:
         epsilon, passes, fails = self._precision
         weight = hypot(*(claim.weight for claim in group)) if isfinite(analytic) else 0
         slope = self._objective.slope(direction, weight, passes)
-        flat, noise, scale = self._objective.is_flat(slope), _NOISE_MARGIN * slope.noise, max(slope.size, weight)
+        flat, noise, scale = slope.flat, _NOISE_MARGIN * slope.noise, max(slope.size, weight)
         # A gradient that cancels to nothing keeps the rounding errors of its terms.
         residue = 16 * epsilon * self._objective.magnitude
         gap = abs(analytic - slope.value)
         status: Status = "inconclusive"
         if gap <= passes * scale + noise + flat * residue:
             status = "passed"
-        elif (flat or slope.blur < COARSEST) and not gap <= fails * scale + noise + residue:
+        elif (flat or slope.blur < VISIBLE) and not gap <= fails * scale + noise + residue:
             status = "failed"
         return _Probe(status, analytic, slope.value, scale, noise, flat)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from engine.compilation import Compilation, Reply
 from engine.context import Context
@@ -102,4 +102,12 @@ def lower_pair(compilation: Compilation, shapes: Mapping[str, Shape]) -> Compila
 def _as_main(graph: Graph, original: Graph, names: Mapping[str, str]) -> Graph:
     passed = {names[name]: None for name in original.passed if names.get(name) in graph.initializers}
     weights = [names[name] for name in original.weights if graph.types.get(names.get(name, ""), ABSENT) is not ABSENT]
-    return replace(graph, passed=passed, weights=weights, source=original.source if original.kind == "main" else None)
+    source = GraphProto()
+    if isinstance(original.source, GraphProto) and original.kind == "main":
+        source.doc_string = original.source.doc_string
+        source.metadata_props.extend(original.source.metadata_props)
+        # This keeps the order of the inputs, and which initializers are listed among them.
+        source.input.extend(
+            ValueInfoProto(name=names.get(entry.name)) for entry in original.source.input if entry.name in names
+        )
+    return replace(graph, passed=passed, weights=weights, source=source)
