@@ -55,9 +55,7 @@ def peak_megabytes(pid: int) -> int:
 
 def command(title: str, *arguments: str | Path) -> None:
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [*GRADSTITCH, "autodiff", *arguments], env=environment(), stdout=subprocess.PIPE
-    )
+    process = subprocess.Popen([*GRADSTITCH, "autodiff", *arguments], env=environment(), stdout=subprocess.PIPE)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{title} failed")
@@ -68,9 +66,7 @@ def upload(model: Path, options: dict[str, str]) -> None:
     with serving() as server:
         curl = ["curl", "-fsS", "-o", os.devnull, "-w", "%{time_total} %header{server-timing}"]
         form = ["-F", f"fwdGraph=@{model}", "-F", f"options={json.dumps(options)}"]
-        total, timing = subprocess.check_output([*curl, *form, f"{server.url}/autodiff"], text=True).split(
-            " ", 1
-        )
+        total, timing = subprocess.check_output([*curl, *form, f"{server.url}/autodiff"], text=True).split(" ", 1)
         transfer = float(re.findall(r"upload;dur=([\d.]+)", timing)[0]) / 1000
         peak = sum(peak_megabytes(pid) for pid in (server.process.pid, *server.children()))
     seconds = f"{float(total):.1f}, of which upload {transfer:.1f}"

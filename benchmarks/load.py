@@ -39,9 +39,7 @@ def latencies(request: httpx.Request, clients: int) -> tuple[list[float], float]
 def requests(url: str) -> dict[str, httpx.Request]:
     def upload(graph_format: str) -> httpx.Request:
         options = json.dumps({"graphFormat": graph_format, "weights": "inputs"})
-        request = httpx.Request(
-            "POST", url, files={"fwdGraph": LLAMA.read_bytes()}, data={"options": options}
-        )
+        request = httpx.Request("POST", url, files={"fwdGraph": LLAMA.read_bytes()}, data={"options": options})
         request.read()
         return request
 
@@ -78,9 +76,7 @@ def main() -> None:
         model = Path(folder, "model.onnxtxt")
         model.write_text(DENSE_LAYER["data"])
         print(f"| `gradstitch --help` | {command_seconds('--help'):.2f} |")
-        print(
-            f"| `gradstitch autodiff`, 2 nodes | {command_seconds('autodiff', model, '--out', folder):.2f} |"
-        )
+        print(f"| `gradstitch autodiff`, 2 nodes | {command_seconds('autodiff', model, '--out', folder):.2f} |")
 
 
 if __name__ == "__main__":

@@ -15,9 +15,7 @@ def main(count: int = 10_000, seed: int = 0) -> None:
     slowest = 0.0
     with serving(max_seconds=10) as server, httpx.Client(base_url=server.url, timeout=60) as client:
         for index, graph in enumerate(mutations(count, seed)):
-            response = client.post(
-                "/autodiff", json={"fwdGraph": graph}, headers={"x-request-id": str(index)}
-            )
+            response = client.post("/autodiff", json={"fwdGraph": graph}, headers={"x-request-id": str(index)})
             outcomes[f"{response.status_code} {response.json().get('code', '')}"] += 1
             slowest = max(slowest, response.elapsed.total_seconds())
         log = [json.loads(line) for line in server.log.read_text().splitlines() if line.startswith("{")]

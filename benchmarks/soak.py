@@ -88,9 +88,7 @@ def nginx(replicas: list[Server]) -> Iterator[str]:
     """The shipped configuration, with these replicas in place of Docker's DNS."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    site = (
-        (ROOT / "examples" / "deploy" / "nginx.conf").read_text().replace("listen 8000", f"listen {address}")
-    )
+    site = (ROOT / "examples" / "deploy" / "nginx.conf").read_text().replace("listen 8000", f"listen {address}")
     servers = "".join(rf"server {replica.url.removeprefix('http://')} \1" for replica in replicas)
     site = re.sub(r"server service:8000 resolve (.*;)", servers, re.sub("(?m)^resolver .*", "", site))
     with tempfile.TemporaryDirectory() as folder:

@@ -76,9 +76,7 @@ SavedBytes = Annotated[
 PeakBytes = Annotated[str | None, Option(metavar="SIZE", help="Budget: peak memory, such as 1.5GiB.")]
 Dims = Annotated[
     list[str] | None,
-    Option(
-        "--dim", metavar="NAME=SIZE", help="The size of a symbolic dimension, such as batch=8. Repeatable."
-    ),
+    Option("--dim", metavar="NAME=SIZE", help="The size of a symbolic dimension, such as batch=8. Repeatable."),
 ]
 Weights = Annotated[
     str | None,
