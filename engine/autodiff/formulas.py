@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterator
 from functools import partial
 from math import isclose
-from typing import NamedTuple
 
 from engine.autodiff.recipes import Contributions, Recipes
 from engine.build.builder import Builder
@@ -17,10 +16,8 @@ PRECISION = {FLOAT16: 1e-3, BFLOAT16: 8e-3}
 """How closely a constant must match. In other types, as closely as a float allows."""
 
 
-class Match(NamedTuple):
-    names: dict[str, str]
-    inside: tuple[str, ...]
-    """The tensors between `x` and the result."""
+Match = tuple[dict[str, str], tuple[str, ...]]
+"""The named tensors, and the tensors between `x` and the result."""
 
 
 class FormulaFinder:
@@ -58,7 +55,7 @@ class FormulaFinder:
                 )
             ]
         for entry in candidates:
-            if match := self._operands(entry.pattern, node, Match({}, ())):
+            if match := self._operands(entry.pattern, node, ({}, ())):
                 yield entry, match
 
     def _operands(self, pattern: Pattern, node: Node, so_far: Match) -> Match | None:
@@ -78,9 +75,9 @@ class FormulaFinder:
             if known.value is None or len(known.value) != 1 or not isinstance(value := known.value[0], int | float):
                 return None
             if isinstance(pattern, Pattern):
-                return Match(names | {pattern.name: name}, (*inside, name))
+                return (names | {pattern.name: name}, (*inside, name))
             close = isclose(value, pattern, rel_tol=PRECISION.get(known.dtype, 2e-7))
-            return Match(names, (*inside, name)) if close else None
+            return (names, (*inside, name)) if close else None
         if pattern.op == EITHER:
             return self._tensor(pattern.operands[0], name, so_far) or self._tensor(pattern.operands[1], name, so_far)
         node = self._producers.get(name)
@@ -88,14 +85,14 @@ class FormulaFinder:
             inside += (name,)
             node = self._producers.get(name := node.inputs[0])
         if pattern.name in names:
-            return Match(names, inside) if names[pattern.name] == name else None
+            return (names, inside) if names[pattern.name] == name else None
         if pattern.op and (node is None or node.op != pattern.op):
             return None
         if pattern.name:
             names = names | {pattern.name: name}
         if node is None or not pattern.op:
-            return Match(names, inside)
-        return self._operands(pattern, node, Match(names, (*inside, name)))
+            return (names, inside)
+        return self._operands(pattern, node, (names, (*inside, name)))
 
 
 def _apply(entry: Formula, g: list[Value | None], node: Node, names: dict[str, str]) -> Contributions:

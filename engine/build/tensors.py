@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 from engine.build.builder import RESHAPES, current
 from engine.build.sizes import size_vector
-from engine.build.value import Operand, Value, in_forward, named, op, retyped, scalar, several, vector
+from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, vector
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
 from engine.ir.dims import Dim, product
 from engine.ir.inference import tensor_of
@@ -135,21 +134,19 @@ def matrix_transpose(x: Value) -> Value:
 
 def reduce(op_type: str, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     """Any Reduce operator. An empty list of axes reduces nothing."""
+    operator: Operator = getattr(op, op_type)
+    settings = {} if keepdims else {"keepdims": 0}
     if axes is None:
-        return getattr(op, op_type)(x, keepdims=int(keepdims))  # type: ignore[no-any-return]
-    operator: Any = getattr(op, op_type)
+        return operator(x, **settings)
     if isinstance(axes, Value):
-        result: Value = operator(x, axes, keepdims=int(keepdims), noop_with_empty_axes=1)
-        return result
+        return operator(x, axes, noop_with_empty_axes=1, **settings)
     if not axes:
         return x
     if x.type.shape is not None:  # ONNX Runtime mishandles negative axes of an empty tensor.
         axes = sorted(axis % len(x.type.shape) for axis in axes)
     if op_type == "ReduceSum" or current().model.opset >= 18:
-        result = operator(x, axes, keepdims=int(keepdims))
-    else:
-        result = operator(x, axes=axes, keepdims=int(keepdims))
-    return result
+        return operator(x, axes, **settings)
+    return operator(x, axes=axes, **settings)
 
 
 def reduce_sum(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:

@@ -172,7 +172,7 @@ def vector(dims: Sequence[Dim]) -> Value:
 
 
 def constant(array: Any, dtype: int = INT64) -> Value:
-    """A constant of any shape. Keep large ones within `current().model.limits.max_folded_elements`."""
+    """A constant of any shape. It travels in the reply, so keep it small."""
     tensor = numpy_helper.from_array(np.asarray(array).astype(helper.tensor_dtype_to_np_dtype(dtype)))
     known, builder = type_of_tensor(tensor, with_value=True), current()
     if known.value is not None and is_small(known.shape):

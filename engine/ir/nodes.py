@@ -11,6 +11,7 @@ from onnx import (
     NodeProto,
     OperatorSetIdProto,
     checker,
+    numpy_helper,
     shape_inference,
 )
 
@@ -21,7 +22,7 @@ from engine.ir.inference import Case
 from engine.ir.model import Model
 from engine.ir.schema import STANDARD_DOMAINS, input_dtypes, join_op, schema_of
 from engine.ir.structure import check_nodes, in_running_order, undefined
-from engine.ir.types import ABSENT, UNKNOWN, Type, type_from_proto, type_of_tensor, with_symbols
+from engine.ir.types import ABSENT, UNKNOWN, Type, dtype_name, type_from_proto, type_of_tensor, with_symbols
 from engine.ir.upgrade import Rewrite, changed_between
 from engine.ir.weights import is_bulky
 
@@ -62,10 +63,11 @@ def read_initializers(graph: Graph, proto: GraphProto) -> None:
         name = tensor.name
         try:
             known = type_of_tensor(tensor, with_value=name not in graph.passed)
+            dtype_name(tensor.data_type)  # Raises for a number that is no type.
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("it has a negative size")
             if known.value is None and not is_bulky(tensor):
-                checker.check_tensor(tensor)
+                numpy_helper.to_array(tensor)  # Unlike ONNX's checker, this minds surplus data too.
         except FAULTS as fault:
             detail = f"The initializer {quoted([name])} is not valid: {explain(fault)}"
             raise invalid_graph(detail, tensors=[name[:120]]) from fault

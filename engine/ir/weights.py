@@ -4,12 +4,11 @@ import re
 from collections.abc import Collection, Iterable
 from math import prod
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto
 
+from engine.formats.tensors import SMALL_BYTES, byte_size
 from engine.ir.graph import Graph
 from engine.ir.types import FLOATS
-
-MAX_COPIED_BYTES = 1024
 
 SETTINGS = {
     "Dropout": (1,),
@@ -53,9 +52,7 @@ def make_weights_inputs(graph: Graph) -> None:
 
 
 def is_bulky(tensor: TensorProto) -> bool:
-    if tensor.data_location == TensorProto.EXTERNAL:
-        return True
-    return prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize > MAX_COPIED_BYTES
+    return tensor.data_location == TensorProto.EXTERNAL or byte_size(tensor) > SMALL_BYTES
 
 
 def _only_settings(nodes: Collection[NodeProto], candidates: set[str]) -> set[str]:

@@ -26,6 +26,7 @@ LOWEST_IR_VERSION = 8
 """The first with opset 17 and functions."""
 POPART_IR_VERSION = 6
 """For the IPU target, the only one with an older opset."""
+REWRITTEN = ("input", "output", "initializer", "value_info")
 
 Scopes = tuple[tuple[Container[str], Container[str]], ...]
 """For each enclosing graph: its tensors, and those of them that the enclosing node has yet to make."""
@@ -59,7 +60,13 @@ class Writer:
 
     def main(self, proto: GraphProto, graph: Graph) -> None:
         source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
-        _copy_fields(proto, source, but=("node", "input", "output", "initializer", "value_info"))
+        protos = source.node[:]
+        if protos and [None if node.graphs else node.proto for node in graph.nodes[: len(protos)]] == protos:
+            proto.CopyFrom(source)  # Ten times as fast as node by node.
+            for field in REWRITTEN:
+                proto.ClearField(field)
+        else:
+            _copy_fields(proto, source, but=("node", *REWRITTEN))
         proto.name = graph.id
         described = {entry.name: entry for entry in (*source.output, *source.input)}
         # From IR version 4 an initializer may be listed among the inputs, to let callers override it.
@@ -118,8 +125,9 @@ class Writer:
         return outputs
 
     def _nodes(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
+        """Add the nodes that `proto` does not hold yet."""
         add, append = proto.node.add, proto.node.append
-        for node in graph.nodes:
+        for node in graph.nodes[len(proto.node) :]:
             if node.graphs or names:
                 self._rewrite(add(), node, graph, names, outer)
             elif node.proto is not None:

@@ -90,6 +90,13 @@ def test_metadata_and_uncalled_functions_come_back():
     assert forward.graph.node[0].name == "first"
 
 
+def test_an_initializer_with_surplus_bytes_is_refused():
+    model = parse("g (float[2] x) => (y) { y = Mul(x, w) }")
+    model.graph.initializer.add(name="w", data_type=onnx.TensorProto.FLOAT, dims=[2], raw_data=bytes(12))
+    with pytest.raises(GradstitchError, match="initializer 'w' is not valid"):
+        autodiff(model)
+
+
 def test_nothing_recurses_on_the_length_of_a_graph():
     nodes = "  ".join(f"t{i + 1} = Sin(t{i})" for i in reversed(range(3000)))
     reply = autodiff(f"g (float[2] t0) => (t3000) {{ {nodes} }}", stitchStrategy="RecomputeAllNonInputs")
