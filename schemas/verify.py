@@ -26,7 +26,7 @@ class GradientCheck(Message):
     error: float | None = None
     """Their difference, as a share of the slope's usual size."""
     resolution: float | None = None
-    """The largest `error` that would have passed."""
+    """The largest error that could have passed, as a share of the gradient's norm."""
     note: str | None = None
 
 

@@ -18,7 +18,7 @@ STEPS = tuple(0.25 / 4**level for level in range(11))
 VISIBLE = 0.1
 """The most noise, as a share of a slope, at which that slope can be told at all."""
 _FIRST_LEVEL = 4
-_DRIFT = 256
+_DRIFT = 128
 """How many roundings' worth of error a deep model gathers."""
 
 
@@ -91,7 +91,9 @@ class Objective:
         rounding = self._epsilon * hypot(self.magnitude, carried) / (2 * step)
         size, noise = _size(slopes), hypot(_size(odd), _size(even), rounding)
         unmoved = level <= _FIRST_LEVEL and not (size or even.any() or odd.any())
-        flat = unmoved or (level == 0 and size + noise <= _DRIFT * rounding)
+        flat = unmoved or (
+            level == 0 and size + _size(odd) + _size(even) <= _DRIFT * self._epsilon * self.magnitude / step
+        )
         return Slope(float(slopes.sum()), size, noise if isfinite(noise) else inf, flat)
 
     def _terms(self, moved: Mapping[str, Array]) -> Array:

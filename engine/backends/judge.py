@@ -47,9 +47,10 @@ class Claim:
         """What its slope along a random direction usually comes to."""
 
     def reach(self) -> Array:
-        """How far a whole step moves each element."""
+        """How far a whole step moves each element. A tiny one may be near a pole, so it is not carried far."""
         sizes = np.abs(self.value)
-        return np.where(sizes < _MASKING, np.maximum(sizes, min(_typical(sizes), 1)), 0)
+        reach = np.maximum(sizes, min(_typical(sizes), 1))
+        return np.where(sizes < _MASKING, np.where(sizes > 0, np.minimum(reach, 32 * sizes), reach), 0)
 
 
 def _typical(sizes: Array) -> float:
@@ -120,12 +121,15 @@ class Judge:
         first = self._probe(group, aligned=False)
         probes = [first] if first.flat and first.status == "passed" else [first, self._probe(group, aligned=False)]
         sharpest = min(probe.noise for probe in probes)
+        coarsest = COARSEST
         if not first.flat:
-            probes.append(self._probe(group, aligned=True))
+            probes.append(aligned := self._probe(group, aligned=True))
+            if len(group) == 1 and aligned.noise <= VISIBLE * aligned.numeric:
+                coarsest *= 2  # Its overall factor is settled, so the other directions may be rougher.
         worst = max(probes, key=lambda probe: (probe.status == "failed", probe.status != "passed", probe.error))
-        return [self._describe(claim, worst, sharpest, len(group)) for claim in group]
+        return [self._describe(claim, worst, sharpest, coarsest, len(group)) for claim in group]
 
-    def _describe(self, claim: Claim, probe: _Probe, noise: float, together: int) -> GradientCheck:
+    def _describe(self, claim: Claim, probe: _Probe, noise: float, coarsest: float, together: int) -> GradientCheck:
         status, note = probe.status, None
         scale = probe.scale if together == 1 else claim.weight
         resolution = self._precision.passes + noise / (claim.weight or scale or inf)
@@ -134,7 +138,7 @@ class Judge:
             note = "The gradient holds NaN or an infinity."
         elif status == "passed" and is_zero:
             note, resolution = ZERO, inf
-        elif status != "failed" and not noise <= COARSEST * claim.weight:
+        elif status != "failed" and not noise <= coarsest * claim.weight:
             status, note = "inconclusive", "Rounding or kinks blur the finite differences too much to judge by."
         elif status == "inconclusive":
             note = "The slopes differ, but by no more than the model's own arithmetic could explain."

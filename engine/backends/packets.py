@@ -10,6 +10,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from engine.backends.drivers import DriverError
+
 if TYPE_CHECKING:
     from engine.backends.drivers import Arrays
 
@@ -21,6 +23,8 @@ def write_packet(file: IO[bytes], header: dict[str, Any], tensors: Arrays, model
     arrays: list[Any] = []
 
     def add(array: Any) -> int:
+        if not isinstance(array, np.ndarray):
+            raise DriverError("execution_failed", "Maps and empty optionals cannot travel to or from a worker.")
         arrays.append(array.astype(str) if array.dtype == object else array)
         return len(arrays) - 1
 

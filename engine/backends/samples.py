@@ -14,7 +14,8 @@ import numpy as np
 from engine.backends.step import Arrays, fed_inputs, sizes_in
 from engine.backends.tensors import Array, numpy_type
 from engine.cost.flat import Flat
-from engine.cost.sizes import Dimensions, Sizer
+from engine.cost.sizes import Dimensions, Sizer, size_in_bytes
+from engine.errors import Refused
 from engine.ir.dims import Sym
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
@@ -34,6 +35,7 @@ class _Sizing(NamedTuple):
 _SIZINGS = (_Sizing(8, 1), _Sizing(32, 1), _Sizing(32, 16), _Sizing(1, 1), _Sizing(1, 1, distinct=False))
 _RANGES = ((-1.5, 1.5), (0.1, 0.9), (1.1, 2.0))
 """The later ones are for a model that takes logarithms, roots and the like of its inputs."""
+_MOST_BYTES = 1 << 30
 
 _KEEP_VALUES = frozenset(
     "Cast Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()
@@ -58,6 +60,11 @@ def samples(model: Model, graph: Graph, dims: Mapping[str, int], given: Arrays) 
         guessed = {name: known._replace(shape=(2, 3)) for name, known in wanted.items() if known.shape is None}
         guessed |= {name: graph.types[name]._replace(shape=array.shape) for name, array in given.items()}
         types = Sizer(model.inference, Dimensions(graph, sizes).bound).types_in(flat, guessed)
+        if (size := sum(size_in_bytes(types[name]) for name in wanted)) > _MOST_BYTES:
+            detail = (
+                f"Inputs of {size:,} bytes are too large to generate; the limit is {_MOST_BYTES:,}. Use smaller dims."
+            )
+            raise Refused("out_of_memory", detail)
         uses = _index_uses(flat, types)
         for low, high in _RANGES if any(known.dtype in FLOATS for known in wanted.values()) else _RANGES[:1]:
             rng = np.random.default_rng(0)

@@ -125,6 +125,6 @@ def write_tensor(name: str, array: Any, form: TensorFormat) -> dict[str, Any]:
     if form == "base64" and array.dtype.kind not in "OU":
         return described | {"base64": base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()}
     data = array.ravel().tolist()
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if array.dtype.kind in "fV" and not np.isfinite(array).all():
         data = [item if isfinite(item) else _NOT_FINITE[str(item)] for item in data]
     return described | {"data": data}

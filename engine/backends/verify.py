@@ -67,7 +67,8 @@ def verify(source: ModelProto, options: AutodiffOptions, request: Verify, contex
         {"passed": status == "passed", "status": status, "detail": detail, **figures}
     ).model_dump(exclude_none=True)
     if status == "failed":
-        faulty = [entry.fwd_id for entry in (*check.outputs, *check.tensors) if entry.status == "failed"]
+        entries = verification["outputs"] + verification["tensors"]
+        faulty = [entry["fwdId"] for entry in entries if entry["status"] == "failed"]
         raise Refused("verification_failed", detail, tensors=faulty, verification=verification)
     return verification
 

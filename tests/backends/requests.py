@@ -32,7 +32,7 @@ def arrays(response, part):
 
 def _array(dtype, shape, **content):
     if "data" in content:
-        return np.array(content["data"], dtype).reshape(shape)
+        return np.array([float(x) if isinstance(x, str) else x for x in content["data"]], dtype).reshape(shape)
     return np.frombuffer(base64.b64decode(content["base64"]), dtype).reshape(shape)
 
 

@@ -54,6 +54,13 @@ def test_numbers_that_json_lacks(client):
     }
 
 
+@pytest.mark.parametrize("form", ["data", "base64"])
+def test_bfloat16_runs_in_the_ipu_form(client, form):
+    model = "main (bfloat16[2] x) => (bfloat16[2] y) { y = Mul(x, x) }"
+    response = execute(client, model, target="ipu", inputs={"x": [1.5, "NaN"]}, grads={"y": [1, 1]}, tensorFormat=form)
+    assert str(arrays(response, "gradients")["x"].tolist()) == "[3.0, nan]"
+
+
 def test_a_loss_needs_no_gradients(client):
     model = "main (float[2] x) => (float y) { y = ReduceSumSquare <keepdims = 0> (x) }"
     response = execute(client, model, inputs={"x": [1, 3]}, loss="y", lossScaling=2, verify={})

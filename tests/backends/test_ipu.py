@@ -77,8 +77,10 @@ CALLS = {
     "function": """{ a = local.f(x)  y = local.f(a) }
         <domain: "local", opset_import: ["" : 18]> f (p) => (q) { s = Sin(p)  q = Mul(s, p) }""",
     "branch on a size": """{ size = Size(x)  five = Constant <value_int = 5> ()  big = Greater(size, five)
-        y = If(big) <then_branch = t () => (float[n, 2] a) { a = Exp(x) }, else_branch = e () => (float[n, 2] b) { b = Neg(x) }> }""",
-    "branch on data": """{ total = ReduceSum <keepdims = 0> (x)  zero = Constant <value_float = 0.0> ()  up = Greater(total, zero)
+        y = If(big) <then_branch = t () => (float[n, 2] a) { a = Exp(x) },
+                     else_branch = e () => (float[n, 2] b) { b = Neg(x) }> }""",
+    "branch on data": """{ total = ReduceSum <keepdims = 0> (x)  zero = Constant <value_float = 0.0> ()
+        up = Greater(total, zero)
         y = If(up) <then_branch = t () => (float[n, 2] a) { s = Softmax <axis = 0> (x)  a = Mul(s, x) },
                     else_branch = e () => (float[n, 2] b) { b = Sin(x) }> }""",
     "loop": """{ trips = Size(x)
@@ -86,7 +88,8 @@ CALLS = {
             d = Identity(c)  s = Sin(a)  b = Mul(s, x) }> }""",
     "scan": """{ start = Constant <value_floats = [1.0, 2.0]> ()
         last, y = Scan(start, x) <num_scan_inputs = 1, scan_input_directions = [1],
-            body = body (float[2] a, float[2] row) => (float[2] b, float[2] out) { b = Mul(a, row)  out = Tanh(b) }> }""",
+            body = body (float[2] a, float[2] row) => (float[2] b, float[2] out) {
+                b = Mul(a, row)  out = Tanh(b) }> }""",
     "sequence": """{ rows = SplitToSequence(x)  last = Constant <value_int = -1> ()  row = SequenceAt(rows, last)
         y = Mul(x, row) }""",
 }

@@ -129,7 +129,8 @@ AWKWARD = {
     "for an IPU": (EMBEDDING, {"target": "ipu", "dims": {"n": 7}}),
     "sizes that must agree": (binary("Mul", "c, d"), {}),
     "a size that is a formula": (
-        'main (float[a, 2] x, float[b, 2] w, float["a + b", 2] z) => (float[?, 2] y) { c = Concat <axis = 0> (x, w)  y = Mul(c, z) }',
+        'main (float[a, 2] x, float[b, 2] w, float["a + b", 2] z) => (float[?, 2] y) {'
+        " c = Concat <axis = 0> (x, w)  y = Mul(c, z) }",
         {},
     ),
     "labels": (
@@ -148,6 +149,16 @@ AWKWARD = {
 def test_no_false_alarm(model, options):
     result = verification(model, **options)
     assert result["passed"], result
+
+
+def test_elements_next_to_a_pole_are_no_failure():
+    inputs = {"x": [[3e-25, 5e21, 1.5]], "w": [[2e-25, 4e21, -2]]}
+    assert verification(binary("Div"), {"inputs": inputs})["passed"]
+
+
+def test_huge_inputs_are_refused_before_they_are_generated():
+    with pytest.raises(Refused, match="too large to generate"):
+        autodiff(unary("y = Sin(x)"), dims={"a": 2**14, "b": 2**14 + 1}, verify={})
 
 
 def test_a_point_right_on_a_kink_is_no_failure():

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from hashlib import sha256
 from io import BytesIO
 from pathlib import Path
@@ -18,6 +18,8 @@ import onnx
 import pytest
 
 from engine.backends.packets import Packet, write_packet
+from engine.backends.remote import RemoteWorker
+from engine.errors import Unavailable
 from tests.backends.requests import EMBEDDING, arrays, execute, packed, problem, wire
 from tests.models.samples import Sample
 from tests.servers import GRADSTITCH, ROOT, gradstitch, serving
@@ -30,7 +32,8 @@ SQUARES = """main (float x, int64[1] size) => (float y) {
     wide = Expand(x, size)  squares = Mul(wide, wide)  y = ReduceSum <keepdims = 0> (squares) }"""
 ENDLESS = """main (float x, int64 trips) => (float y, float z) { y = Neg(x)
     one = Constant <value_float = 1.0> ()
-    z = Loop(trips, "", one) <body = body (int64 i, bool c, float a) => (bool d, float b) { d = Identity(c)  b = Sin(a) }> }"""
+    z = Loop(trips, "", one) <body = body (int64 i, bool c, float a) => (bool d, float b) {
+        d = Identity(c)  b = Sin(a) }> }"""
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +84,13 @@ class TestOnnxRuntimeWorker:
         assert_gives_pytorchs_gradients(service, "cpu")
         assert_verifies(service, "cpu")
 
+    def test_a_saved_sequence_travels(self, service, running):
+        growing = """main (float[2] x, int64 n) => (float[?] y) {
+            y = Loop(n, "", x) <body = body (int64 i, bool c, float[?] p) => (bool d, float[?] q) {
+                d = Identity(c)  s = Sin(p)  q = Concat <axis = 0> (s, p) }> }"""
+        response = service.post("/autodiff", json={"fwdGraph": wire(growing), "verify": {"backend": "cpu"}})
+        assert response.json()["verification"]["passed"]
+
     def test_health_and_abilities(self, service, running):
         assert status(service, "simulator")["healthy"]
         assert status(service, "cpu")["abilities"].items() >= {"driver": "onnxruntime", "target": "onnx"}.items()
@@ -92,6 +102,9 @@ class TestOnnxRuntimeWorker:
     def test_it_asks_for_its_token(self, running):
         assert httpx.get(f"{running.url}/healthz").is_success
         assert httpx.post(f"{running.url}/run").status_code == 401
+        with closing(RemoteWorker("cpu", running.url, "another", 60)) as backend, pytest.raises(Unavailable) as refusal:
+            backend.abilities()
+        assert "GRADSTITCH_WORKER_TOKEN" in refusal.value.detail
 
     @staticmethod
     def run(running, model=None, program=""):
@@ -143,13 +156,6 @@ class TestOnnxRuntimeWorker:
 
         with worker(ports["cpu"]):
             assert execute(service, backend="cpu").is_success
-
-
-def test_the_wrong_token_is_not_the_callers_fault(service, ports):
-    with worker(ports["ipu"], worker_token="another"):
-        response = execute(service, backend="ipu")
-    assert problem(response) == (503, "backend_unavailable")
-    assert "GRADSTITCH_WORKER_TOKEN" in response.json()["detail"]
 
 
 def test_a_driver_that_cannot_start_stops_the_worker():

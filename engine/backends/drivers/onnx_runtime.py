@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 CPU = "CPUExecutionProvider"
 _OUT_OF_MEMORY = ("Failed to allocate", "bad_alloc", "out of memory")
+_CLUTTER = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ [^()]*\([^()]*\) (?:const )?")
+"""Status codes, and the C++ function that raised the error."""
 
 
 class OnnxRuntime:
@@ -59,7 +62,7 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Its errors have no base class of their own.
-        cause = str(error).strip().removeprefix("[ONNXRuntimeError] : ")
+        cause = _CLUTTER.sub("", str(error)).strip()
         exhausted = isinstance(error, MemoryError) or any(sign in cause for sign in _OUT_OF_MEMORY)
         code = "out_of_memory" if exhausted else "execution_failed"
         raise DriverError(code, f"ONNX Runtime could not {action} the graph: {cause}") from None

@@ -46,7 +46,8 @@ class Finisher:
         ends = list(dict.fromkeys([*given, *outputs, *visible]))
         nodes, _ = live_nodes(builder.nodes, [values[name].name for name in ends])
         made = {name for node in nodes if node.op != "Constant" for name in node.outputs}
-        types, names = {"": ABSENT}, {}
+        types = {"": ABSENT}
+        names: dict[str, str] = {}
         renames: dict[str, str] = {}
         for name in dict.fromkeys([*ends, *values]):
             x, is_end = values[name], len(names) < len(ends)

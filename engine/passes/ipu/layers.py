@@ -42,7 +42,9 @@ def _geometry(slides: Sequence[Slide]) -> dict[str, Any]:
 
 @rewrite("Conv")
 def conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
-    slides = slides_over(call.attributes, sizes(x)[2:], sizes(w)[2:])
+    slides: Any = slides_over(call.attributes, sizes(x)[2:], sizes(w)[2:])
+    x = pad(x, {axis: (min(slide.before, 0), min(slide.after, 0)) for axis, slide in enumerate(slides, 2)})
+    slides = [slide._replace(before=max(slide.before, 0), after=max(slide.after, 0)) for slide in slides]
     settings = {"dilations": [slide.dilation for slide in slides], "group": call.get("group", 1)}
     return native("Conv", call.results[0], x, w, bias, **_geometry(slides), **settings)
 
@@ -68,7 +70,7 @@ def conv_transpose(call: Call, x: Value, w: Value, bias: Value | None = None) ->
 
 def _is_plain(slides: Sequence[Any]) -> bool:
     """Whether PopART's pooling, which neither dilates nor rounds up, has these windows."""
-    return all(s.dilation == 1 and s.overhang <= s.after < s.taps and s.before < s.taps for s in slides)
+    return all(s.dilation == 1 and max(s.overhang, 0) <= s.after < s.taps and 0 <= s.before < s.taps for s in slides)
 
 
 def _taps(slide: Any) -> NDArray[np.int64]:
@@ -85,7 +87,7 @@ def _taps(slide: Any) -> NDArray[np.int64]:
 def max_pool(call: Call, x: Value) -> list[Value]:
     """PopART gives no indices, so they are found among the windows laid side by side."""
     batch, channels, *spatial = sizes(x)
-    slides = slides_over(call.attributes, spatial, call.get("kernel_shape"))
+    slides = slides_over(call.attributes, spatial, call.get("kernel_shape"), pool=True)
     planes, windows = prod(call.shape[2:]), prod(call.get("kernel_shape"))
     rank, taps = len(slides), [_taps(slide) for slide in slides]
     # Each as [windows along every axis, taps along every axis].
@@ -121,7 +123,7 @@ def _mixed(x: Value, axis: int, matrix: NDArray[Any]) -> Value:
 
 @rewrite("AveragePool")
 def average_pool(call: Call, x: Value) -> Value:
-    slides: Any = slides_over(call.attributes, sizes(x)[2:], call.get("kernel_shape"))
+    slides: Any = slides_over(call.attributes, sizes(x)[2:], call.get("kernel_shape"), pool=True)
     with_padding = call.get("count_include_pad", 0)
     if _is_plain(slides):
         if with_padding:

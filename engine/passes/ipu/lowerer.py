@@ -178,7 +178,8 @@ class Lowerer:
         self, body: Callable[..., list[Value]], limit: Value | None, going: Value | None, *carried: Value
     ) -> Inputs:
         most = numbers(limit, "trip count")[0] if limit else np.inf
-        state, stacked = list(carried), []
+        state = list(carried)
+        stacked: list[list[Value]] = []
         while len(stacked) < most and (going is None or numbers(going, "condition")[0]):
             _check_trips(len(stacked) + 1)
             condition, *results = body(constant(len(stacked)), constant(True, BOOL), *state)
