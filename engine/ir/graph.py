@@ -79,6 +79,8 @@ class Graph:
     operator: tuple[str, str, str] = ("", "", "")
     """For a function: its domain, name and overload."""
     source: GraphProto | FunctionProto | None = None
+    annotated: list[str] = field(default_factory=list)
+    """Internal tensors whose inferred types are written out, so that a runtime can plan their memory."""
 
     @property
     def declared_inputs(self) -> list[str]:

@@ -96,6 +96,6 @@ def check_nodes(count: int, limits: Limits) -> None:
 def check_nesting(depth: int, limits: Limits) -> None:
     if depth > limits.max_nesting:
         raise TooLarge(
-            "nested_too_deeply",
+            "too_deeply_nested",
             f"Functions, branches and bodies are nested more than {limits.max_nesting} deep (GRADSTITCH_MAX_NESTING).",
         )

@@ -74,6 +74,7 @@ class Writer:
         listed = [entry.name for entry in source.input if entry.name in listable]
         self._describe(proto.input, dict.fromkeys([*listed, *graph.inputs]), graph, described)
         self._describe(proto.output, graph.outputs, graph, described)
+        self._describe(proto.value_info, graph.annotated, graph, {})
         proto.initializer.extend(graph.initializers.values())
         self._nodes(proto, graph, {}, ())
 
