@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from engine.ir.amend import add_outputs
-from engine.ir.graph import CALLEE, Graph, Node, unique
+from engine.ir.graph import CALLEE, Graph, Node, changes_nothing, unique
 from engine.ir.model import Model
 from engine.ir.types import Rebinding
 
@@ -66,8 +66,7 @@ class Flat:
                 self._add(Node("Identity", (names[inner],), (outer,)), calls)
 
     def _add(self, node: Node, calls: Calls) -> None:
-        types = self.graph.types
-        if node.op == "Cast" and types[node.inputs[0]].dtype == node.attributes["to"]:
+        if node.op == "Cast" and changes_nothing(node, self.graph.types):
             node = Node("Identity", node.inputs, node.outputs)
         self.graph.nodes.append(node)
         if calls:

@@ -220,6 +220,22 @@ def test_a_recomputed_rms_norm_loads():
     assert_close(run_pair(reply, {"a": a}, {"z": np.ones_like(a)})[1], {"a": np.cos(y) * y / 2}, 1e-5)
 
 
+def test_a_recomputed_batch_normalization_moves_no_statistics():
+    model = """main (float[6, 2] x, float[2] scale, float[2] bias, float[2] m, float[2] v) => (float[6, 2] y) {
+        n, new_m, new_v = BatchNormalization <training_mode = 1, momentum = 0.5> (x, scale, bias, m, v)
+        y = Sin(n)
+    }"""
+    options = {"gradsRequired": ["x", "scale"]}
+    reply = budgeted(model, {"savedBytes": 0}, **options)
+    assert "BatchNormalization" in {node.op_type for node in reply["bwdGraph"].graph.node}
+    results = []
+    for pair in (reply, autodiff(model, **options)):
+        feeds = {name: np.array([1, 2], np.float32) for name in ("scale", "bias", "m", "v")}
+        feeds["x"] = uniform(6, 2).astype(np.float32)
+        results.append(run_pair(pair, feeds, {"y": feeds["x"] + 1})[1] | feeds)
+    assert_close(*results, 1e-5)
+
+
 def test_it_stitches_a_given_backward_graph():
     model, feeds = random_graph(3, 30), {"x": uniform(4, 4), "w": uniform(4, 4).T / 2}
     unstitched = autodiff(model, stitchStrategy="Unstitched")

@@ -64,6 +64,18 @@ class _Stages:
             if node.op not in SHAPE_READERS:  # With fixed sizes it is folded away, and orders nothing.
                 self._note(node, [name for name in node.outputs if name in last_use], is_large)
         graph.nodes = self.nodes
+        if self.token:
+            graph.annotated = self._worth_declaring()
+
+    def _worth_declaring(self) -> list[str]:
+        """A barrier hides its tensor's shape, and a runtime reuses only buffers whose shapes it knows.
+
+        Views stay undeclared: ONNX Runtime merges Reshapes that end in a known shape, barrier and all.
+        """
+        outputs = set(self.graph.outputs)
+        makers = (n for n in self.nodes if n.op not in _ALLOCATE_NOTHING and n.op not in self.model.custom_ops)
+        made = (name for node in makers for name in node.outputs if name in self.large and name not in outputs)
+        return list(filter(self._is_plain, made))
 
     def _note(self, node: Node, results: list[str], is_large: bool) -> None:
         if not self.held.isdisjoint(node.inputs):

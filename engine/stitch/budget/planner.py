@@ -10,12 +10,12 @@ from engine.cost.memory import Buffer, peak
 from engine.cost.operators import SHAPE_READERS, total
 from engine.cost.sizes import size_in_bytes
 from engine.cost.step import RECOMPUTED, StepCost
-from engine.ir.graph import Graph, Node, is_random, live_nodes
+from engine.ir.graph import Graph, Node, live_nodes
 from engine.ir.model import Model
 from engine.stitch.budget.cuts import best_at_some_price
-from engine.stitch.budget.dropout import with_dropouts_split
 from engine.stitch.budget.plans import segmented, steps_between
 from engine.stitch.budget.problem import Plan, Problem
+from engine.stitch.budget.repeatable import Splitter, runs_once
 from engine.stitch.budget.timeline import Timeline
 
 SMALL_GRAPH, SMALL_SEARCH = 64, 1024
@@ -40,7 +40,7 @@ class Planner:
 
     def _problem(self, model: Model) -> tuple[list[Node], list[str], Problem]:
         types, step = self.forward.types, self.step
-        costs = dict(with_dropouts_split(model, self.forward, step.forward))
+        costs = Splitter(model, self.forward, step.forward).costs()
         computing = []
         for node in costs:
             known = self.forward.types_of(node.outputs)
@@ -60,7 +60,7 @@ class Planner:
             inputs=[[numbers[name] for name in dict.fromkeys(node.inputs) if name in numbers] for node in nodes],
             outputs=[[numbers[name] for name in node.outputs if name in numbers] for node in nodes],
             costs=[costs[node] for node in nodes],
-            random=[is_random(node, types) for node in nodes],
+            random=[runs_once(node, types) for node in nodes],
             # A shape is tiny, and may be needed long before its tensor. A custom operator's cost is unknown.
             last_resort=[node.op in SHAPE_READERS or node.op in model.custom_ops for node in nodes],
         )

@@ -47,8 +47,9 @@ def steps_between(problem: Problem, corners: Sequence[Plan]) -> list[Plan]:
 
 def _in_order_of_gain(problem: Problem, goal: set[int], needed: set[int]) -> list[int]:
     """The nodes of `goal` that make a saved tensor: connected ones together, the most bytes for the work first."""
-    groups: DisjointSet[int] = DisjointSet(sorted(goal))
-    for node in goal:
+    groups: DisjointSet[int] = DisjointSet()
+    for node in sorted(goal):
+        groups.add(node)
         for tensor in problem.inputs[node]:
             if problem.producer[tensor] in goal:
                 groups.merge(node, problem.producer[tensor])
