@@ -6,7 +6,7 @@ from itertools import chain
 from engine.build.builder import RESHAPES, VIEWS, Builder
 from engine.build.value import Value
 from engine.ir.backward import GRADIENT_PREFIX, Backward, Connection
-from engine.ir.graph import Graph, Node, unique
+from engine.ir.graph import Graph, Node, unique, without_identities
 from engine.ir.types import gradient_type
 from engine.stitch.recompute import recompute
 
@@ -35,11 +35,7 @@ def assemble(
 
 def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> None:
     """Give each output its own name, and drop the Identity nodes that the sweep leaves behind."""
-    names: dict[str, str] = {}
-    for node in graph.nodes:
-        if node.op == "Identity":
-            names[node.outputs[0]] = names.get(node.inputs[0], node.inputs[0])
-    nodes = [node for node in graph.nodes if node.op != "Identity"] if names else graph.nodes
+    nodes, names = without_identities(graph.nodes)
     inputs, renames, copies = set(graph.inputs), {}, []
     for position, fwd_id in enumerate(required):
         made = names.get(graph.outputs[position], graph.outputs[position])

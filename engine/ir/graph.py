@@ -146,6 +146,15 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node
     return kept, needed
 
 
+def without_identities(nodes: Sequence[Node], kept: Container[str] = ()) -> tuple[list[Node], dict[str, str]]:
+    """`nodes` less each Identity whose output is not `kept`, and what the readers of those must read instead."""
+    sources: dict[str, str] = {}
+    for node in nodes:
+        if node.op == "Identity" and node.outputs[0] not in kept:
+            sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
+    return [node for node in nodes if node.op != "Identity" or node.outputs[0] in kept], sources
+
+
 def unique(name: str, taken: Container[str]) -> str:
     """`name`, or `name_<n>` on a clash."""
     candidate, suffix = name, 0

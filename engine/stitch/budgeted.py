@@ -7,7 +7,7 @@ from engine.cost.step import StepCost
 from engine.errors import Refused, quoted
 from engine.ir.amend import add_outputs
 from engine.ir.backward import Backward, Connection
-from engine.ir.graph import Node
+from engine.ir.graph import Node, without_identities
 from engine.ir.model import Model
 from engine.stitch.budget.barriers import add_barriers
 from engine.stitch.budget.planner import Planner
@@ -86,11 +86,5 @@ class Budgeted(Stitcher):
 
 def _for_writing(nodes: list[Node], outputs: set[str]) -> list[Node]:
     """Identity nodes go: ONNX Runtime's fusions can trip over one. Node names go too, as two might clash."""
-    same: dict[str, str] = {}
-    kept = []
-    for node in nodes:
-        if node.op == "Identity" and node.outputs[0] not in outputs:
-            same[node.outputs[0]] = same.get(node.inputs[0], node.inputs[0])
-        else:
-            kept.append(node.renamed(same) if node.proto or not same.keys().isdisjoint(node.inputs) else node)
-    return kept
+    kept, same = without_identities(nodes, outputs)
+    return [node.renamed(same) if node.proto or not same.keys().isdisjoint(node.inputs) else node for node in kept]

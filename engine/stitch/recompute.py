@@ -1,12 +1,13 @@
 """Copies forward nodes into a backward graph, each just before its first use."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from engine.build.builder import constant_node
-from engine.ir.attributes import shared_attributes
+from engine.ir.attributes import Attributes, shared_attributes
 from engine.ir.backward import Backward, Connection
 from engine.ir.graph import Node, changes_nothing, is_random
 from engine.ir.model import Model
+from engine.ir.types import Type
 
 
 def recompute(model: Model, backward: Backward, names: Collection[str], saved: Iterable[str] = ()) -> list[str]:
@@ -82,12 +83,12 @@ class _Recomputation:
 
     def _copy(self, node: Node) -> Node:
         inputs, attributes = tuple([self.present[name] for name in node.inputs]), node.attributes
-        if not _updates_statistics(node):
+        if not updates_statistics(node):
             outputs = [name and self._define(name) for name in node.outputs]
         else:
             outputs = [self._define(node.outputs[0]), *(self.model.new_name("unused") for _ in node.outputs[1:])]
             self.backward.graph.types.update(zip(outputs[1:], self.backward.forward.types_of(node.outputs[1:])))
-            attributes = shared_attributes(**attributes | {"momentum": 1.0})
+            attributes = leaving_statistics(node)
         return Node(node.op, inputs, tuple(outputs), attributes, node.graphs)
 
     def _define(self, fwd_id: str) -> str:
@@ -101,9 +102,22 @@ class _Recomputation:
     def _is_drawn(self, fwd_id: str) -> bool:
         if (node := self.producers.get(fwd_id)) is None:
             return False
-        return is_random(node, self.backward.forward.types) or (_updates_statistics(node) and fwd_id != node.outputs[0])
+        if updates_statistics(node):
+            return fwd_id != node.outputs[0]
+        return runs_once(node, self.backward.forward.types)
 
 
-def _updates_statistics(node: Node) -> bool:
+def runs_once(node: Node, types: Mapping[str, Type]) -> bool:
+    """Whether running `node` again would give other values, or change something."""
+    inner = (x for called in (node.graphs or {}).values() for graph in called.family() for x in graph.nodes)
+    return is_random(node, types) or updates_statistics(node) or any(map(updates_statistics, inner))
+
+
+def updates_statistics(node: Node) -> bool:
     """ONNX Runtime moves the running statistics in place, so a copy of such a node must leave them as they are."""
-    return node.op == "BatchNormalization" and bool(node.attributes.get("training_mode"))
+    given = node.attributes
+    return node.op == "BatchNormalization" and bool(given.get("training_mode")) and given.get("momentum") != 1
+
+
+def leaving_statistics(node: Node) -> Attributes:
+    return shared_attributes(**node.attributes | {"momentum": 1.0})

@@ -15,8 +15,9 @@ from engine.ir.model import Model
 from engine.stitch.budget.cuts import best_at_some_price
 from engine.stitch.budget.plans import segmented, steps_between
 from engine.stitch.budget.problem import Plan, Problem
-from engine.stitch.budget.repeatable import Splitter, runs_once
+from engine.stitch.budget.repeatable import Splitter
 from engine.stitch.budget.timeline import Timeline
+from engine.stitch.recompute import runs_once
 
 SMALL_GRAPH, SMALL_SEARCH = 64, 1024
 """With at most so many nodes and so many plans, every plan is tried."""

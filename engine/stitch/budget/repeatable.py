@@ -4,7 +4,7 @@ A Dropout's result follows from its mask. A training BatchNormalization's does n
 statistics, which ONNX Runtime moves in place.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from engine.build.builder import constant_attributes
 from engine.cost.memory import Buffer
@@ -12,19 +12,10 @@ from engine.cost.operators import Cost, operator_cost
 from engine.cost.profile import Profile
 from engine.cost.step import RECOMPUTED
 from engine.ir.attributes import shared_attributes
-from engine.ir.graph import Graph, Node, is_random
+from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
 from engine.ir.types import Type
-
-
-def runs_once(node: Node, types: Mapping[str, Type]) -> bool:
-    inner = (x for called in (node.graphs or {}).values() for graph in called.family() for x in graph.nodes)
-    return is_random(node, types) or _moves_statistics(node) or any(map(_moves_statistics, inner))
-
-
-def _moves_statistics(node: Node) -> bool:
-    given = node.attributes
-    return node.op == "BatchNormalization" and bool(given.get("training_mode")) and given.get("momentum") != 1
+from engine.stitch.recompute import leaving_statistics, updates_statistics
 
 
 class Splitter:
@@ -39,7 +30,7 @@ class Splitter:
         for node, cost in self.profile.costs.items():
             if node.op == "Dropout" and (ratio := self._ratio_dropped(node)) is not None:
                 costs.update({part: self._cost(part) for part in self._dropout(node, ratio)})
-            elif _moves_statistics(node):
+            elif updates_statistics(node):
                 costs.update(dict.fromkeys(self._batch_normalization(node), cost))
             else:
                 costs[node] = cost
@@ -57,9 +48,8 @@ class Splitter:
 
     def _batch_normalization(self, node: Node) -> Iterator[Node]:
         y, *statistics = node.outputs
-        unmoved = shared_attributes(**node.attributes | {"momentum": 1.0})
         yield Node(node.op, node.inputs, ("", *statistics), node.attributes)
-        yield Node(node.op, node.inputs, (y, *map(self._like, node.inputs[3:])), unmoved)
+        yield Node(node.op, node.inputs, (y, *map(self._like, node.inputs[3:])), leaving_statistics(node))
 
     def _ratio_dropped(self, node: Node) -> float | None:
         """None unless it is known to be training, at a known ratio, and gives its mask."""
