@@ -36,7 +36,7 @@ def assemble(
 def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> None:
     """Give each output its own name, and drop the Identity nodes that the sweep leaves behind."""
     nodes, names = without_identities(graph.nodes)
-    inputs, renames, copies = set(graph.inputs), {}, []
+    inputs, renames, copies = set(graph.inputs), dict[str, str](), []
     for position, fwd_id in enumerate(required):
         made = names.get(graph.outputs[position], graph.outputs[position])
         name = graph.outputs[position] = unique(GRADIENT_PREFIX + fwd_id, builder.types)

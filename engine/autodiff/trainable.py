@@ -19,7 +19,7 @@ def _statistics(graph: Graph, known: dict[Graph, set[str]]) -> set[str]:
     if graph in known or not any(node.graphs or node.op in measuring for node in graph.nodes):
         return known.get(graph, set())
     run_time_scales = {node.outputs[1] for node in graph.nodes if node.op == "DynamicQuantizeLinear"}
-    measured, trained = set(), set(graph.outputs)
+    measured, trained = set[str](), set(graph.outputs)
     for node in reversed(graph.nodes):
         positions = RULES[node.op].statistics if node.op in RULES else ()
         if node.graphs and is_wired(node):

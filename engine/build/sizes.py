@@ -58,13 +58,11 @@ def _symbolic(builder: Builder, size: Sym) -> str:
             return apply("Gather", builder.helper("Shape", (name,)).outputs[0], one(position))
         return apply("Gather", apply("Reshape", name, one(-1)), one(position))
     if (atom := size.atom) is None:
-        products = [
-            reduce(
-                lambda a, b: apply("Mul", a, b),
-                map(one, [*map(of_atom, factors), *[c] * (c != 1 or not factors)]),
-            )
-            for factors, c in size.terms
-        ]
+        products = []
+        for factors, coefficient in size.terms:
+            operands = [one(of_atom(factor)) for factor in factors]
+            operands += [one(coefficient)] if coefficient != 1 or not factors else []
+            products.append(reduce(lambda a, b: apply("Mul", a, b), operands))
         return reduce(lambda a, b: apply("Add", a, b), products)
     if atom.function is broadcast:
         return reduce(lambda a, b: apply("Where", apply("Equal", a, one(1)), b, a), map(one, atom.args))

@@ -1,6 +1,6 @@
 """Reads called graphs, each for the types that its call site gives it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
@@ -56,9 +56,10 @@ class CallReader(NodeReader):
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
             return self._call(graph, node, function)
         sites = {a.name: Site(self, graph, a.g, opset) for a in proto.attribute if a.type == AttributeProto.GRAPH}
-        typing = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}.get(node.op)
+        typing = TYPINGS.get(node.op)
         if typing and set(sites) != ({"then_branch", "else_branch"} if node.op == "If" else {"body"}):
             raise ValueError("it lacks a branch or body, or has one of the wrong name")
+        results = None
         if typing:
             results = typing(node, graph.types_of(node.inputs), **sites)
             if len(results) < len(node.outputs):
@@ -68,7 +69,6 @@ class CallReader(NodeReader):
                 name or unique(f"{node.label}/unused{i}", graph.types) for i, name in enumerate(listed)
             )
         else:
-            results = None
             for site in sites.values():
                 site.read([with_symbols(type_from_proto(entry.type, lambda _: None)) for entry in site.proto.input])
         if sites:
@@ -288,3 +288,7 @@ def _scan(node: Node, inputs: list[Type], body: Site) -> list[Type]:
 def _sequence_map(node: Node, inputs: list[Type], body: Site) -> list[Type]:
     results = body.read([with_symbols(Type(known.dtype, known.shape)) for known in inputs])
     return [map_sizes(known.plain, lambda _: None)._replace(container="sequence") for known in results]
+
+
+TYPINGS: dict[str, Callable[..., list[Type]]] = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}
+"""Each reads the operator's graphs and gives its output types."""

@@ -110,8 +110,8 @@ def _common_opsets(sources: Sequence[ModelProto]) -> dict[str, int]:
             raise invalid_graph("The model holds no graph.")
         if "" not in opsets_of(source.opset_import) and any(not node.domain for node in source.graph.node):
             raise invalid_graph('The model does not say which opset it uses: add opset_import: ["" : 18], say.')
-        for owner in (source, *source.functions):
-            for domain, version in opsets_of(owner.opset_import).items():
+        for imports in (source.opset_import, *(function.opset_import for function in source.functions)):
+            for domain, version in opsets_of(imports).items():
                 if not domain and not OLDEST_OPSET <= version <= NEWEST_OPSET:
                     detail = f"The model uses opset {version}. Opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported."
                     raise Refused("unsupported_opset", detail)

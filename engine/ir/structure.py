@@ -24,7 +24,7 @@ def reads(node: NodeProto) -> Iterator[str]:
 
 def captured_names(graph: GraphProto) -> list[str]:
     """What a branch or body takes from outside, in order of first use."""
-    local = {entry.name for entry in (*graph.input, *graph.initializer)}
+    local = {entry.name for entry in graph.input} | {tensor.name for tensor in graph.initializer}
     local.update(sparse.values.name for sparse in graph.sparse_initializer)
     local.update(name for node in graph.node for name in node.output)
     used = [name for node in graph.node for name in reads(node)] + [output.name for output in graph.output]

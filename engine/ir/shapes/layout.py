@@ -18,7 +18,7 @@ from engine.ir.shapes.registry import (
 )
 from engine.ir.types import FLOAT, INT64, MAX_TRACKED, Shape, Type, is_small, type_of_tensor
 
-CONSTANT_KINDS = {name: int(entry.type) for name, entry in defs.get_schema("Constant").attributes.items()}
+CONSTANT_KINDS = {name: entry.type.value for name, entry in defs.get_schema("Constant").attributes.items()}
 LITERAL_DTYPES = {"float": FLOAT, "int": INT64, "string": TensorProto.STRING}
 
 
