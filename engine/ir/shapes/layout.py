@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto, checker, defs
+from onnx import AttributeProto, TensorProto, checker
 
 from engine.ir.attributes import Attributes
 from engine.ir.dims import Dim, Sym, broadcast, divide, maximum, product
@@ -18,7 +18,10 @@ from engine.ir.shapes.registry import (
 )
 from engine.ir.types import FLOAT, INT64, MAX_TRACKED, Shape, Type, is_small, type_of_tensor
 
-CONSTANT_KINDS = {name: entry.type.value for name, entry in defs.get_schema("Constant").attributes.items()}
+CONSTANT_KINDS = {"value": AttributeProto.TENSOR, "sparse_value": AttributeProto.SPARSE_TENSOR} | {
+    f"value_{kind.lower()}": AttributeProto.AttributeType.Value(kind)
+    for kind in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS")
+}
 LITERAL_DTYPES = {"float": FLOAT, "int": INT64, "string": TensorProto.STRING}
 
 
@@ -27,7 +30,7 @@ def constant(attributes: Attributes, _: int) -> Type:
     if len(attributes) != 1:
         raise ValueError("it must have exactly one value")
     ((kind, value),) = attributes.items()
-    if attributes.protos[0].type != CONSTANT_KINDS.get(kind):
+    if CONSTANT_KINDS.get(kind) != attributes.protos[0].type:
         raise ValueError(f"its attribute {kind[:40]} is unknown or of the wrong type")
     if kind == "value":
         if value.data_location != TensorProto.EXTERNAL and not is_small(value.dims):
