@@ -15,9 +15,7 @@ from tests.servers import ROOT, environment
 from tests.support.gradients import session
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
-NOT_RUN = re.compile(
-    r"^(\w+=\S+ )*(uv run|docker|kubectl|gradstitch (serve|worker)|python3\.|benchmarks/)(.*\\\n)*.*", re.M
-)
+NOT_RUN = re.compile(r"^(uv run|export|docker|kubectl|python3\.|benchmarks/|.*gradstitch (serve|worker)).*", re.M)
 """Commands that set up an environment or never end. The tests of the service and the worker start those two."""
 
 
@@ -29,9 +27,12 @@ def run_page(page, folder, url):
     shutil.copytree(ROOT / "examples", folder / "examples")
     shutil.copy(ROOT / "tests/models/exports/bert_dynamo.onnx", folder / "model.onnx")
     script = commands(page).replace("http://127.0.0.1:8000", url).replace("curl ", "curl --fail-with-body ")
+    assert "localhost" not in script, "write the address as http://127.0.0.1:8000, so that it goes to the test's server"
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     shell = ["bash", "-eo", "pipefail", "-c", script]
-    done = subprocess.run(shell, cwd=folder, env=environment() | {"PATH": path}, capture_output=True, text=True)
+    done = subprocess.run(
+        shell, cwd=folder, env=environment() | {"PATH": path}, capture_output=True, text=True, timeout=120
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout
 
