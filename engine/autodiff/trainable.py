@@ -5,6 +5,8 @@ from engine.ir.graph import Graph
 from engine.ir.types import FLOATS
 from engine.rules import RULES
 
+MEASURING = frozenset(op for op, rule in RULES.items() if rule.statistics or rule.rounds)
+
 
 def differentiable_inputs(graph: Graph) -> list[str]:
     """The float inputs, then the weights, less those that are measured rather than trained."""
@@ -15,8 +17,7 @@ def differentiable_inputs(graph: Graph) -> list[str]:
 
 def _statistics(graph: Graph, known: dict[Graph, set[str]]) -> set[str]:
     """The tensors used only as running statistics or quantization scales. An exporter may merge one with a weight."""
-    measuring = {op for op, rule in RULES.items() if rule.statistics or rule.rounds}
-    if graph in known or not any(node.graphs or node.op in measuring for node in graph.nodes):
+    if graph in known or not any(node.graphs or node.op in MEASURING for node in graph.nodes):
         return known.get(graph, set())
     run_time_scales = {node.outputs[1] for node in graph.nodes if node.op == "DynamicQuantizeLinear"}
     measured, trained = set[str](), set(graph.outputs)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
+from functools import lru_cache
 from typing import Any, Literal
 
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
@@ -172,6 +173,17 @@ class Builder:
 def constant_attributes(known: Type) -> Attributes:
     if known.dtype == INT64 and known.shape is not None and len(known.shape) == 1 and known.value:
         return shared_attributes(value_ints=known.value)
+    return tensor_attributes(known)
+
+
+def tensor_attributes(known: Type) -> Attributes:
+    """A constant as the attribute `value`: one object for equal constants, so that their nodes can be merged."""
+    return _tensor_attributes(known, repr(known.value))
+
+
+@lru_cache(maxsize=1024)
+def _tensor_attributes(known: Type, spelling: str) -> Attributes:
+    """`spelling` tells 0.0 from -0.0, which compare equal."""
     return make_attributes(value=tensor_of(known))
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from engine.build.builder import RESHAPES, current
+from engine.build.builder import RESHAPES, current, tensor_attributes
 from engine.build.sizes import size_vector
 from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, vector
-from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, shared_attributes
 from engine.ir.dims import Dim, product
-from engine.ir.inference import tensor_of
 from engine.ir.types import BOOL, FLOAT, HALVES, INT64, Shape, Type, gradient_type
 
 Axes = Sequence[int] | Value | None
@@ -32,12 +31,9 @@ def full(sizes: Sequence[Dim] | Value, number: float, dtype: int) -> Value:
     if dtype in HALVES:  # ConstantOfShape took bfloat16 only from opset 20.
         return op.Expand(scalar(number, dtype), sizes)
     listed = sizes if isinstance(sizes, Value) else vector(sizes)
-    return named(current().emit("ConstantOfShape", (listed.name,), _filling(number, dtype)).outputs[0])
-
-
-@lru_cache(maxsize=256)
-def _filling(number: float, dtype: int) -> Attributes:
-    return make_attributes(value=tensor_of(Type(dtype, (1,), (number,))))
+    return named(
+        current().emit("ConstantOfShape", (listed.name,), tensor_attributes(Type(dtype, (1,), (number,)))).outputs[0]
+    )
 
 
 def zeros_like(x: Value) -> Value:

@@ -63,6 +63,8 @@ class Sym:
     @property
     def name(self) -> str:
         """The expression as text; empty if it holds a size that has no name."""
+        if alone := self.atom:
+            return alone.name
         if not all(atom.name for atom in atoms(self)):
             return ""
         products = (

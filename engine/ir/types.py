@@ -127,8 +127,17 @@ def type_from_proto(proto: TypeProto, dim_named: Callable[[str], Any]) -> Type:
 
 
 def type_to_proto(known: Type, name_of: Callable[[Sym], str]) -> TypeProto:
-    sizes = [name_of(dim) or None if isinstance(dim, Sym) else dim for dim in known.shape or ()]
-    proto = helper.make_tensor_type_proto(known.dtype, None if known.shape is None else sizes)
+    proto = TypeProto()
+    tensor = proto.tensor_type
+    tensor.elem_type = known.dtype
+    if known.shape is not None:
+        tensor.shape.SetInParent()
+        add = tensor.shape.dim.add
+        for dim in known.shape:
+            if isinstance(dim, int):
+                add(dim_value=dim)
+            else:
+                add(dim_param=(dim and name_of(dim)) or None)
     if known.container.endswith("sequence"):
         proto = helper.make_sequence_type_proto(proto)
     return helper.make_optional_type_proto(proto) if known.container.startswith("optional") else proto

@@ -5,6 +5,7 @@ operators only ever gained types and options, so only those whose meaning change
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -183,6 +184,7 @@ CHANGES |= {
 }
 
 
+@cache
 def changed_between(old: int, new: int) -> dict[str, list[Callable[[Rewrite], object]]]:
     changes = {op: [change for opset, change in steps if old < opset <= new] for op, steps in CHANGES.items()}
     return {op: steps for op, steps in changes.items() if steps}

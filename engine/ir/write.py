@@ -178,8 +178,9 @@ class Writer:
     def _describe(self, into: Any, names: Iterable[str], graph: Graph, described: Mapping[str, ValueInfoProto]) -> None:
         for name in names:
             known = graph.types[name]
-            if name in described:
-                into.append(described[name])
+            entry = described.get(name)
+            if entry and (entry.doc_string or entry.metadata_props or known.container or not known.dtype):
+                into.append(entry)
                 if known.dtype and not (known.container and name in graph.inputs):
                     into[-1].type.CopyFrom(self._type(known, nested=False))
             elif known.dtype:
