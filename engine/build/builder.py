@@ -18,6 +18,9 @@ from engine.ir.types import INT64, Shape, Type
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 VIEWS = RESHAPES | {"Transpose"}
 
+MOST_MERGEABLE = 16_384
+"""Equal nodes lie close together, and a table of all would slow a very large graph down."""
+
 _current: ContextVar[Builder] = ContextVar("builder")
 current = _current.get
 
@@ -88,6 +91,8 @@ class Builder:
             self.nodes.append(node)
         else:
             node = self.append(Node(op, inputs, (), attributes), results)
+        if len(self._emitted) > MOST_MERGEABLE:
+            self._emitted.clear()
         self._emitted[key] = node
         return node
 
@@ -147,17 +152,15 @@ class Builder:
         self, graph_id: str, kind: Literal["main", "function", "branch", "body"], outputs: Sequence[str]
     ) -> Graph:
         """The graph that computes `outputs`. Its last inputs are the tensors that it reads from outside."""
-        nodes, _ = live_nodes(self.nodes, outputs)
-        made = [name for node in nodes for name in node.outputs]
-        defined = {"", *self.inputs, *made}
-        read = [name for node in nodes for name in node.inputs if name not in defined]
-        outside = dict.fromkeys([*read, *[name for name in outputs if name not in defined]])
+        nodes, read = live_nodes(self.nodes, outputs)
+        given = set(self.inputs)
+        outside = [name for name in read if name not in given]
         copied = {name: node for name in outside if (node := self._constant_node(name))}
         captured = [name for name in outside if name not in copied]
         if not self.parent:
             self._add_helpers(captured)
         nodes = [*copied.values(), *nodes]
-        names = ["", *self.inputs, *captured, *copied, *made]
+        names = ["", *self.inputs, *captured, *[name for node in nodes for name in node.outputs]]
         types = dict(zip(names, map(self._type_of, names)))
         return Graph(graph_id, kind, [*self.inputs, *captured], list(outputs), nodes, types, len(captured))
 

@@ -131,19 +131,22 @@ def _draws(node: Node, types: Mapping[str, Type]) -> bool:
     return node.op in RANDOM_OPS or ("::" in node.op and "Dropout" in node.op and not node.graphs)
 
 
-def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node], set[str]]:
-    """The nodes that `outputs` depend on, in order, and the names of every tensor that is read."""
-    needed = set(outputs)
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node], list[str]]:
+    """The nodes that `outputs` depend on, in order, and the tensors that those take from elsewhere."""
+    missing = dict.fromkeys(outputs)
     kept = []
     for node in reversed(nodes):
+        live = False
         for name in node.outputs:
-            if name in needed and name:
-                kept.append(node)
-                needed.update(node.inputs)
-                break
-    kept.reverse()
-    needed.discard("")
-    return kept, needed
+            if name in missing and name:
+                del missing[name]
+                live = True
+        if live:
+            kept.append(node)
+            for name in node.inputs:
+                missing[name] = None
+    missing.pop("", None)
+    return kept[::-1], list(reversed(missing))
 
 
 def without_identities(nodes: Sequence[Node], kept: Container[str] = ()) -> tuple[list[Node], dict[str, str]]:

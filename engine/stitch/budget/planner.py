@@ -49,7 +49,8 @@ class Planner:
                 self.constants.update(dict.fromkeys(node.outputs, node))
             else:
                 computing.append(node)
-        nodes, needed = live_nodes(computing, step.saved)
+        nodes, _ = live_nodes(computing, step.saved)
+        needed = {*step.saved, *[name for node in nodes for name in node.inputs]} - {""}
         made = {name: at for at, node in enumerate(nodes) for name in node.outputs if name in needed}
         numbers = {name: number for number, name in enumerate(made)}
         asked = set(step.saved)
