@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from math import ceil, prod
 from typing import Any
 
-from onnx import TensorProto, helper
 from onnx.shape_inference import InferenceError
 
+from engine.formats.tensors import ELEMENT_BITS
 from engine.ir.dims import Atom, Dim, Sym, substitute
 from engine.ir.graph import Graph, Node
 from engine.ir.inference import Inference
-from engine.ir.types import FLOAT, INT32, INT64, Type, is_small, map_sizes
+from engine.ir.types import INT32, INT64, Type, is_small, map_sizes
 
 ASSUMED_BATCH = 8
 ASSUMED_SIZE = 128
+ASSUMED_BITS = 32
 ASSUMED_TRIPS = 16
 """For a Loop whose trip count is known only at run time; the length of a sequence too."""
 _MOST_TRIPS = 2**31 - 2
 """A count above this is an exporter's way to say that the condition decides."""
-_PACKED_BITS: dict[int, int] = {
-    **dict.fromkeys([TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1], 4),
-    **dict.fromkeys([TensorProto.INT2, TensorProto.UINT2], 2),
-}
 
 
 class Dimensions:
@@ -161,9 +157,4 @@ def elements(known: Type) -> int:
 
 def size_in_bytes(known: Type) -> int:
     count = elements(known) * (ASSUMED_TRIPS if known.container.endswith("sequence") else 1)
-    return (count * _bits(known.dtype) + 7) // 8 if count else 0
-
-
-@cache
-def _bits(dtype: int) -> int:
-    return _PACKED_BITS.get(dtype) or helper.tensor_dtype_to_np_dtype(dtype or FLOAT).itemsize * 8
+    return (count * (ELEMENT_BITS[known.dtype] or ASSUMED_BITS) + 7) // 8 if count else 0

@@ -10,7 +10,7 @@ SMALL_BYTES = 1024
 """The compiler never looks into an initializer larger than this."""
 
 _UNNUMBERED_BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
-_BITS = {
+ELEMENT_BITS = {
     number: int(digits[0]) if (digits := re.search(r"\d+", name)) else _UNNUMBERED_BITS.get(name, 0)
     for name, number in TensorProto.DataType.items()
 }
@@ -18,7 +18,7 @@ _BITS = {
 
 def byte_size(tensor: TensorProto) -> int:
     """The size of the tensor's raw data, by its type and shape. 0 for strings."""
-    return -(-math.prod(tensor.dims) * _BITS.get(tensor.data_type, 0) // 8)
+    return -(-math.prod(tensor.dims) * ELEMENT_BITS.get(tensor.data_type, 0) // 8)
 
 
 def reference(tensor: TensorProto) -> dict[str, str]:

@@ -12,6 +12,7 @@ from engine.build.builder import Builder, current
 from engine.build.control import if_else
 from engine.build.value import Value, constant, named, op
 from engine.errors import CannotDifferentiate, invalid_graph, quoted
+from engine.ir.calls import scan_layout
 from engine.ir.graph import CALLEE, Graph, Node, live_nodes
 from engine.ir.model import Model
 from engine.ir.nodes import FAULTS, explain
@@ -193,10 +194,7 @@ class Lowerer:
         count = len(inputs) - node.attributes["num_scan_inputs"]
         state, stacked = list(inputs[:count]), []
 
-        def layouts(side: str, length: int) -> Any:
-            return zip(*(node.attributes.get(f"scan_{side}_{key}") or [0] * length for key in ("axes", "directions")))
-
-        scanned = list(zip(inputs[count:], layouts("input", len(inputs) - count)))
+        scanned = list(zip(inputs[count:], scan_layout(node.attributes, "input", len(inputs) - count)))
         _check_trips(trips := sizes(scanned[0][0])[scanned[0][1][0]])
         if not trips:
             raise CannotLower("it never runs, which leaves the sizes of its results open")
@@ -208,7 +206,7 @@ class Lowerer:
             results = body(*state, *rows)
             state = results[:count]
             stacked.append(results[count:])
-        outputs = zip(zip(*stacked), layouts("output", len(stacked[0])))
+        outputs = zip(zip(*stacked), scan_layout(node.attributes, "output", len(stacked[0])))
         return [*state, *(self._one(partial(stack, x[::-1] if back else x, axis)) for x, (axis, back) in outputs)]
 
 
