@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -37,8 +38,7 @@ def http(faulty, scratch):
         yield client
         assert post(client).status_code == 200
     assert len(faulty.children()) == 1
-    descriptors = Path(f"/proc/{faulty.process.pid}/fd")
-    wait_for(lambda: not any(str(scratch) in os.path.realpath(link) for link in descriptors.iterdir()))
+    wait_for(lambda: not any(path.is_relative_to(scratch) for path in open_files(faulty.process.pid)))
     assert not any(scratch.iterdir())
 
 
@@ -46,6 +46,12 @@ def http(faulty, scratch):
 def threads():
     with ThreadPoolExecutor() as executor:
         yield executor
+
+
+def open_files(pid):
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed since it was listed
+            yield descriptor.readlink()
 
 
 def post(client, timeout=60, **fault):
