@@ -58,3 +58,7 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
             timer.cancel()
             if timer.is_alive():
                 timer.join()
+
+
+def print_labelled(lines: dict[str, str | None]) -> None:
+    print(printable("\n".join(f"{label:<15}{text}" for label, text in lines.items() if text)))

@@ -5,7 +5,7 @@ from typer import Option
 
 from engine.errors import quoted
 from service.cli import flags
-from service.cli.terminal import print_json, printable
+from service.cli.terminal import print_json, print_labelled
 
 _FILES = {
     "fwdGraph": "fwd.onnx",
@@ -100,21 +100,21 @@ def command(
     if as_json:
         print_json(result.info)
         return
-    print(printable(_summary(result.reply, written)))
+    print_labelled(_summary(result.reply, written))
     if report := result.reply.get("report"):
         from service.cli.report_table import print_report
 
         print_report(report)
 
 
-def _summary(reply: dict[str, Any], written: list[Path]) -> str:
+def _summary(reply: dict[str, Any], written: list[Path]) -> dict[str, str | None]:
     def tensors(connections: list[dict[str, str]], kind: str) -> str:
         names = [connection["fwdId"] for connection in connections if connection["type"] == kind]
         return quoted(names, most=3) or "none"
 
     info = reply["bwdGraphInfo"]
     forward, backward = (len(reply[key].graph.node) for key in ("fwdGraph", "bwdGraph"))
-    lines = {
+    return {
         "gradients of": tensors(info["expectedOutputs"], "FwdGrad"),
         "from those of": tensors(info["expectedInputs"], "FwdGrad"),
         "and values of": tensors(info["expectedInputs"], "Fwd"),
@@ -122,4 +122,3 @@ def _summary(reply: dict[str, Any], written: list[Path]) -> str:
         "verification": (reply.get("verification") or {}).get("status"),
         "wrote": ", ".join(map(str, written[:6])) + (f" and {len(written) - 6} more" if written[6:] else ""),
     }
-    return "\n".join(f"{label:<15}{text}" for label, text in lines.items() if text)

@@ -4,7 +4,7 @@ from typer import Option
 
 from engine.errors import quoted
 from service.cli import flags
-from service.cli.terminal import print_json, printable
+from service.cli.terminal import print_json, print_labelled
 
 
 def command(
@@ -112,4 +112,4 @@ def command(
         "state": f"{len(info['state'])} outputs to feed back",
         "wrote": ", ".join(map(str, written)),
     }
-    print(printable("\n".join(f"{label:<15}{text}" for label, text in lines.items() if text)))
+    print_labelled(lines)
