@@ -6,7 +6,7 @@ from itertools import chain
 from engine.build.builder import RESHAPES, VIEWS, Builder
 from engine.build.value import Value
 from engine.ir.backward import GRADIENT_PREFIX, Backward, Connection
-from engine.ir.graph import Graph, Node, unique, without_identities
+from engine.ir.graph import Graph, Node, inputs_of, unique, without_identities
 from engine.ir.types import gradient_type
 from engine.stitch.recompute import recompute
 
@@ -22,14 +22,13 @@ def assemble(
     graph_id = model.new_id(f"{forward.id}_bwd")
     graph = builder.close(graph_id, "function", [gradient.name for gradient in gradients])
     graph.operator = (forward.operator[0], graph_id, "")
-    connections = [Connection(name, True) for name in provided] + [
-        Connection(name, False) for name in graph.captured_inputs
-    ]
+    saved = graph.captured_inputs
+    connections = [Connection(name, True) for name in provided] + [Connection(name, False) for name in saved]
     graph.captures = 0
     _name_outputs(builder, graph, required)
     backward = Backward(forward, graph, connections, list(required))
-    views = _views(builder, backward.saved)
-    recompute(model, backward, [*views, *_forms_of_weights(builder, backward.saved)], chain(*views.values()))
+    views = _views(builder, saved)
+    recompute(model, backward, [*views, *_forms_of_weights(builder, saved)], chain(*views.values()), builder.producers)
     return backward
 
 
@@ -41,17 +40,17 @@ def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> No
         made = names.get(graph.outputs[position], graph.outputs[position])
         name = graph.outputs[position] = unique(GRADIENT_PREFIX + fwd_id, builder.types)
         graph.types[name] = builder.types[name] = gradient_type(builder.types[fwd_id])
-        if made in inputs or made in renames:
+        if made in inputs or made in renames or made in builder.forward.types:
             copies.append(Node("Identity", (renames.get(made, made),), (name,)))
         else:
             renames[made] = name
     names = {alias: renames.get(name, name) for alias, name in names.items()} | renames
+    for node in map(builder.producers.__getitem__, renames):
+        node.outputs = tuple(map(renames.get, node.outputs, node.outputs))
     changed = set(names)
-    for node in nodes:
+    for node in () if changed.isdisjoint(inputs_of(nodes)) else nodes:
         if not changed.isdisjoint(node.inputs):
             node.inputs = tuple(map(names.get, node.inputs, node.inputs))
-        if not changed.isdisjoint(node.outputs):
-            node.outputs = tuple(map(names.get, node.outputs, node.outputs))
     graph.nodes = nodes + copies
     for name in names:
         graph.types.pop(name, None)

@@ -1,8 +1,8 @@
 """Recognises the formulas of rules/written_out.py in a forward graph."""
 
-from collections.abc import Container, Iterator
-from functools import partial
+from collections.abc import Container, Sequence
 from math import isclose
+from typing import Any
 
 from engine.autodiff.recipes import Contributions, Recipes
 from engine.build.builder import Builder
@@ -32,17 +32,20 @@ class FormulaFinder:
     def gradient(self, node: Node, g: list[Value | None]) -> Contributions:
         """If `node` ends a formula, the gradient of its argument. The nodes inside get none from it."""
         types = self._types
-        for entry, (names, inside) in self._matches(node):
+        for entry in self._candidates_for(node):
+            if (match := self._operands(entry.pattern, node, ({}, ()))) is None:
+                continue
+            names, inside = match
             x, shape = names["x"], types[node.outputs[0]].shape
             if x in self._varied and shape is not None and types[x].shape == shape and self._exposed.isdisjoint(inside):
                 makers = [maker for key, name in names.items() if key != "x" and (maker := self._producers.get(name))]
-                purpose = [entry.gradient, *names, *[(m.attributes, *map(types.get, m.inputs)) for m in makers]]
+                purpose = [entry.gradient, tuple(names), *[(m.attributes, *map(types.get, m.inputs)) for m in makers]]
                 whole = Node(node.op, tuple(names.values()), node.outputs)
-                if contributions := self._recipes.apply(whole, g, purpose, partial(_apply, entry, g, node, names)):
+                if contributions := self._recipes.apply(whole, g, purpose, _apply):
                     return contributions
         return ()
 
-    def _matches(self, node: Node) -> Iterator[tuple[Formula, Match]]:
+    def _candidates_for(self, node: Node) -> list[Formula]:
         # Nearly every node is ruled out by the operators that feed it.
         feeding = [source.op if (source := self._producers.get(name)) else "" for name in node.inputs]
         if (candidates := self._candidates.get(key := (node.op, *feeding))) is None:
@@ -54,9 +57,7 @@ class FormulaFinder:
                     part.op in ("", EITHER, *feeding) for part in entry.pattern.operands if isinstance(part, Pattern)
                 )
             ]
-        for entry in candidates:
-            if match := self._operands(entry.pattern, node, ({}, ())):
-                yield entry, match
+        return candidates
 
     def _operands(self, pattern: Pattern, node: Node, so_far: Match) -> Match | None:
         for inputs in (node.inputs, node.inputs[::-1]) if node.op in COMMUTATIVE else (node.inputs,):
@@ -95,6 +96,8 @@ class FormulaFinder:
         return self._operands(pattern, node, (names, (*inside, name)))
 
 
-def _apply(entry: Formula, g: list[Value | None], node: Node, names: dict[str, str]) -> Contributions:
-    gradient = entry.gradient(g[0], named(node.outputs[0]), **{key: named(name) for key, name in names.items()})
-    return [(names["x"], gradient)] if gradient else []
+def _apply(whole: Node, g: list[Value | None], purpose: Sequence[Any]) -> Contributions:
+    function, keys, *_ = purpose
+    arguments = dict(zip(keys, map(named, whole.inputs)))
+    gradient = function(g[0], named(whole.outputs[0]), **arguments)
+    return [(arguments["x"].name, gradient)] if gradient else []

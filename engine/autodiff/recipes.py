@@ -5,9 +5,9 @@ sound because a rule sees only what `Recipes._situation` lists: attributes, type
 lead to its tensors.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
 
 from engine.build.builder import VIEWS, Builder
 from engine.build.value import Value
@@ -19,15 +19,25 @@ from engine.rules.registry import Placed
 
 Contributions = Iterable[tuple[str, Value | Placed]]
 """Gradients for a node's inputs, by tensor name."""
+Names = tuple[str, ...]
 
 MAX_NODES = 200
+
+
+class Precedent(NamedTuple):
+    """What a rule gave. It is written down as a recipe only if its situation comes up again."""
+
+    tensors: list[str]
+    contributions: Contributions
+    finite: bool
 
 
 class Recipe(NamedTuple):
     """Tensors are numbered: first the situation's, then `constants`, then the outputs of `nodes`."""
 
     constants: list[str]
-    nodes: list[tuple[str, list[int], Attributes, list[Type]]]
+    nodes: list[tuple[str, Callable[[Names], Names], Attributes, int, list[Type]]]
+    """The arguments of `Builder.emit`, with a function that picks the inputs."""
     results: list[tuple[int, int, tuple[int, Dim] | None]]
     """An input, its gradient, and where in the input that lies if it is only a part."""
     finite: bool
@@ -40,50 +50,57 @@ class Unrepeatable(Exception):
 class Recipes:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._known = cast(dict[tuple[object, ...], Recipe], builder.memo.setdefault(Recipes, {}))
+        self._known = cast(dict[tuple[object, ...], Recipe | Precedent], builder.memo.setdefault(Recipes, {}))
 
     def apply(
-        self, node: Node, g: list[Value | None], purpose: Iterable[object], rule: Callable[[], Contributions]
+        self,
+        node: Node,
+        g: list[Value | None],
+        purpose: Sequence[Any],
+        rule: Callable[[Node, list[Value | None], Any], Contributions],
     ) -> Contributions:
-        """What `rule` gives for `node`. `purpose` holds whatever else the rule depends on."""
+        """`rule(node, g, purpose)`, where `purpose` holds whatever else the rule depends on."""
         builder = self._builder
         key, tensors = self._situation(node, g, purpose)
-        if recipe := self._known.get(key):
-            return self._follow(recipe, tensors)
+        known = self._known.get(key)
+        if type(known) is Precedent and (recipe := _Recording(builder, known).recipe()):
+            known = self._known[key] = recipe
+        if type(known) is Recipe:
+            return self._follow(known, (*tensors, *known.constants))
         merged_before = len(builder.merged)
-        contributions = list(rule())
+        contributions = rule(node, g, purpose)
         # If something that the rule built happens to be one of its own arguments, the two cannot be told apart.
-        if not any(name in tensors for node in builder.merged[merged_before:] for name in node.outputs):
-            with suppress(Unrepeatable):
-                self._known[key] = _Recording(builder, tensors).of(contributions)
+        merged = builder.merged[merged_before:]
+        if not any(name in tensors for node in merged for name in node.outputs):
+            self._known[key] = Precedent(tensors, contributions, builder.finite)
         return contributions
 
     def _situation(
-        self, node: Node, g: list[Value | None], purpose: Iterable[object]
+        self, node: Node, g: list[Value | None], purpose: Sequence[Any]
     ) -> tuple[tuple[object, ...], list[str]]:
-        types, producers = self._builder.types, self._builder.producers
-        key: list[object] = [node.op, node.attributes, self._builder.finite, len(node.inputs), *purpose]
-        tensors = list(node.outputs)
-        for name in (*node.inputs, *[gradient.name if gradient else "" for gradient in g]):
-            tensors.append(name)
-            while (view := producers.get(name)) and view.op in VIEWS:
-                key += (len(tensors), view.op, view.attributes)
-                tensors.append(name := view.inputs[0])
-        key += map(types.__getitem__, tensors)
+        builder = self._builder
+        producers, tensors = builder.producers, [*node.inputs]
+        for gradient in g:
+            tensors.append(gradient.name if gradient else "")
+        key: list[object] = [node.op, node.attributes, builder.finite, len(node.inputs), *purpose]
+        for name in tensors:  # Grows, as a view may be of another view.
+            if name in producers and (view := producers[name]).op in VIEWS:
+                key += (tensors.index(name), view.op, view.attributes)
+                tensors.append(view.inputs[0])
+        tensors += node.outputs
+        key += map(builder.type_of, tensors)
         if len(set(tensors)) < len(tensors):
             key += map(tensors.index, tensors)
         return tuple(key), tensors
 
-    def _follow(self, recipe: Recipe, tensors: list[str]) -> Contributions:
+    def _follow(self, recipe: Recipe, tensors: Names) -> Contributions:
         builder = self._builder
-        tensors += recipe.constants
-        name_of, emit, types = tensors.__getitem__, builder.emit, builder.types
-        for op, inputs, attributes, results in recipe.nodes:
-            tensors += emit(op, tuple(map(name_of, inputs)), attributes, len(results), results).outputs
-        builder.finite = recipe.finite
+        _, nodes, results, builder.finite = recipe
+        for op, pick, attributes, outputs, types in nodes:
+            tensors += builder.emit(op, pick(tensors), attributes, outputs, types).outputs
         contributions: list[tuple[str, Value | Placed]] = []
-        for target, result, place in recipe.results:
-            gradient = Value(name := tensors[result], types[name])
+        for target, result, place in results:
+            gradient = Value(name := tensors[result], builder.types[name])
             contributions.append((tensors[target], Placed(gradient, *place) if place else gradient))
         return contributions
 
@@ -91,38 +108,40 @@ class Recipes:
 class _Recording:
     """Works back from a rule's results to its arguments."""
 
-    def __init__(self, builder: Builder, tensors: list[str]) -> None:
+    def __init__(self, builder: Builder, precedent: Precedent) -> None:
         self.builder = builder
-        self.tensors = tensors
-        self.sizes = {dim for name in tensors for dim in builder.types[name].shape or ()}
-        self.seen = {*tensors}
+        self.precedent = precedent
+        self.seen = {*precedent.tensors}
         self.constants: list[str] = []
         self.nodes: list[Node] = []
 
-    def of(self, contributions: Contributions) -> Recipe:
+    def recipe(self) -> Recipe | None:
+        tensors, contributions, finite = self.precedent
         parts = [
             (name, x.part, (x.axis, x.start)) if isinstance(x, Placed) else (name, x, None) for name, x in contributions
         ]
-        for _, gradient, place in parts:
-            self._check_sizes(Type(0, place))
-            self._visit(gradient.name)
-        order = [*self.tensors, *self.constants, *[name for node in self.nodes for name in node.outputs]]
-        number = {name: index for index, name in enumerate(order)}
-        types = self.builder.types
-        return Recipe(
-            self.constants,
-            [(n.op, [number[x] for x in n.inputs], n.attributes, [types[x] for x in n.outputs]) for n in self.nodes],
-            [(number[name], number[gradient.name], place) for name, gradient, place in parts],
-            self.builder.finite,
-        )
+        try:
+            for _, gradient, _ in parts:
+                self._visit(gradient.name)
+        except Unrepeatable:
+            return None
+        type_of = self.builder.type_of
+        made = [*self.constants, *[name for node in self.nodes for name in node.outputs]]
+        if _has_new_sizes([*map(type_of, made), *[Type(0, place) for *_, place in parts]], map(type_of, tensors)):
+            return None
+        number = {name: index for index, name in enumerate([*tensors, *made])}.__getitem__
+        nodes = [
+            (n.op, _picker(*map(number, n.inputs)), n.attributes, len(n.outputs), [*map(type_of, n.outputs)])
+            for n in self.nodes
+        ]
+        return Recipe(self.constants, nodes, [(number(name), number(x.name), at) for name, x, at in parts], finite)
 
     def _visit(self, name: str) -> None:
         if name in self.seen:
             return
         builder = self.builder
-        known, node = builder.types[name], builder.producers.get(name)
-        if not name or (known.value is not None and None not in known.value) or (node and node.op == "Constant"):
-            self._check_sizes(known)
+        value, node = builder.types[name].value, builder.producers.get(name)
+        if not name or (value is not None and None not in value) or (node and node.op == "Constant"):
             self.seen.add(name)
             self.constants.append(name)
             return
@@ -139,14 +158,17 @@ class _Recording:
         self.seen.update(node.outputs)
         for other in node.inputs:
             self._visit(other)
-        for output in node.outputs:
-            self._check_sizes(builder.types[output])
         self.nodes.append(node)
 
-    def _check_sizes(self, known: Type) -> None:
-        """A size that depends on data would be another one each time."""
-        for dim in (*(known.shape or ()), *(known.value or ())):
-            if isinstance(dim, Sym) and dim not in self.sizes:
-                if not is_named(dim):
-                    raise Unrepeatable
-                self.sizes.add(dim)
+
+def _has_new_sizes(made: Iterable[Type], given: Iterable[Type]) -> bool:
+    """A size that depends on data would be another one each time."""
+    sizes = set[object]()
+    for _, shape, value, _ in made:
+        sizes.update(shape or (), value or ())
+    sizes.difference_update(*[known.shape or () for known in given])
+    return any(isinstance(size, Sym) and not is_named(size) for size in sizes)
+
+
+def _picker(first: int, *others: int) -> Callable[[Names], Names]:
+    return cast(Callable[[Names], Names], itemgetter(first, *others) if others else itemgetter(slice(first, first + 1)))

@@ -4,7 +4,6 @@ The sweep alone prunes, sums and undoes broadcasting, so that a rule is only its
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from engine.autodiff.accumulate import Gradients
@@ -51,10 +50,10 @@ class Sweep:
         formulas = FormulaFinder(builder, recipes, path.varied, stopped | path.sources)
         for name, seed in seeds:
             gradients.add(name, seed)
+        flowing = (lambda name: None if name in stopped else gradients.total(name)) if stopped else gradients.total
         for step in path.steps:
             node = step.node
-            g = [None if name in stopped else gradients.total(name) for name in node.outputs]
-            if not any(g):
+            if not any(g := [*map(flowing, node.outputs)]):
                 continue
             try:
                 if node.op not in RULES or node.op in self.overridden:
@@ -62,11 +61,11 @@ class Sweep:
                 elif node.op in FORMULAS and not self.overridden and (whole := formulas.gradient(node, g)):
                     contributions = whole
                 elif node.graphs:
-                    contributions = self._by_rule(step, g)
+                    contributions = self._by_rule(node, g, step.wanted)
                 else:
-                    contributions = recipes.apply(node, g, step.wanted, partial(self._by_rule, step, g))
+                    contributions = recipes.apply(node, g, step.wanted, self._by_rule)
                 for name, gradient in contributions:
-                    if isinstance(gradient, Value) and gradient.type != types[name]:
+                    if type(gradient) is Value and gradient.type != types[name]:
                         gradient = retyped(gradient, gradient_type(types[name]))
                     gradients.add(name, gradient)
             except CannotDifferentiate as reason:
@@ -85,8 +84,7 @@ class Sweep:
             raise CannotDifferentiate("")
         return contributions
 
-    def _by_rule(self, step: Step, g: list[Value | None]) -> Contributions:
-        node = step.node
+    def _by_rule(self, node: Node, g: list[Value | None], wanted: Sequence[int]) -> Contributions:
         rule = RULES[node.op]
         if rule.rounds and not self.straight_through:
             raise CannotDifferentiate(
@@ -100,11 +98,11 @@ class Sweep:
         inputs = [Value(name, types[name]) if name else None for name in node.inputs]
         result: Any = _apply(rule, node, g, inputs)
         if isinstance(result, Lowering):
-            return self._through_lowering(result, step, g, inputs)
+            return self._through_lowering(result, node, g, wanted, inputs)
         if result is None or isinstance(result, (Value, Placed)):
             result = (result,)
         contributions = []
-        for position in step.wanted:
+        for position in wanted:
             gradient, x = result[position], inputs[position]
             if callable(gradient):
                 gradient = gradient()
@@ -113,14 +111,14 @@ class Sweep:
         return contributions
 
     def _through_lowering(
-        self, lowering: Lowering, step: Step, g: list[Value | None], inputs: list[Value | None]
+        self, lowering: Lowering, node: Node, g: list[Value | None], wanted: Sequence[int], inputs: list[Value | None]
     ) -> Contributions:
         """Build the lowered form among the backward nodes and sweep it. What no gradient reads is dropped later."""
-        builder, node = current(), step.node
+        builder = current()
         start = len(builder.nodes)
         # A new name for each input keeps merging and simplification from reaching past it.
         sources = {}
-        for position in step.wanted:
+        for position in wanted:
             name = node.inputs[position]
             alias = builder.append(Node("Identity", (name,), ()), [builder.types[name].plain]).outputs[0]
             sources[alias], inputs[position] = name, named(alias)

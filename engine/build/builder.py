@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
-from engine.ir.graph import Graph, Node, live_nodes
+from engine.ir.graph import Graph, Node, live_nodes, outputs_of
 from engine.ir.inference import tensor_of
 from engine.ir.model import Model
 from engine.ir.types import INT64, Shape, Type
@@ -48,7 +48,7 @@ class Builder:
         self.vectors: dict[Shape, str] = {}
         self._emitted: dict[tuple[str, tuple[str, ...], Attributes, int], Node] = {}
         self._constants: dict[Type, str] = {}
-        self._type_of = self.types.__getitem__
+        self.type_of = self.types.__getitem__
         self._known = model.inference.known
 
     @contextmanager
@@ -82,7 +82,7 @@ class Builder:
             self.merged.append(node)
             return node
         if not results:
-            case = (op, attributes, tuple(map(self._type_of, inputs)), outputs)
+            case = (op, attributes, tuple(map(self.type_of, inputs)), outputs)
             results = self._known.get(case) or self.model.inference(case)
         if outputs == 1:
             name = next(self.model.names)
@@ -155,17 +155,18 @@ class Builder:
         nodes, read = live_nodes(self.nodes, outputs)
         given = set(self.inputs)
         outside = [name for name in read if name not in given]
-        copied = {name: node for name in outside if (node := self._constant_node(name))}
+        copied = {
+            name: node
+            for name in outside
+            if (node := constant_node(name, self.types[name], self.forward, self.producers.get(name)))
+        }
         captured = [name for name in outside if name not in copied]
         if not self.parent:
             self._add_helpers(captured)
         nodes = [*copied.values(), *nodes]
-        names = ["", *self.inputs, *captured, *[name for node in nodes for name in node.outputs]]
-        types = dict(zip(names, map(self._type_of, names)))
+        names = ["", *self.inputs, *captured, *outputs_of(nodes)]
+        types = dict(zip(names, map(self.type_of, names)))
         return Graph(graph_id, kind, [*self.inputs, *captured], list(outputs), nodes, types, len(captured))
-
-    def _constant_node(self, name: str) -> Node | None:
-        return constant_node(name, self.types[name], self.forward, self.producers.get(name))
 
     def _add_helpers(self, needed: Sequence[str]) -> None:
         for node in live_nodes(list(dict.fromkeys(self.helpers.values())), needed)[0]:

@@ -41,15 +41,18 @@ def delimited_fields(message: memoryview, numbers: Sequence[int]) -> Iterator[tu
         raise DecodeError("a field is cut short")
 
 
+def as_varint(number: int) -> bytes:
+    digits = bytearray()
+    while number >= 0x80:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)
+
+
 def field(number: int, content: Sequence[Bytes]) -> list[Bytes]:
-    """A length-delimited field. Every one that we write has a number below 16, so a one-byte tag."""
-    head = bytearray([number << 3 | _DELIMITED])
-    length = sum(map(len, content))
-    while length >= 0x80:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    head.append(length)
-    return [bytes(head), *content]
+    """A length-delimited field."""
+    return [as_varint(number << 3 | _DELIMITED) + as_varint(sum(map(len, content))), *content]
 
 
 def rewrite(message: memoryview, path: Sequence[int], change: Callable[[memoryview], list[Bytes]]) -> list[Bytes]:

@@ -1,21 +1,29 @@
 """A node's attributes, decoded once for all the nodes that have the same ones."""
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, NodeProto, helper
+
+MOST_ENCODED = 8192
 
 
 class Attributes(dict[str, Any]):
     """Values by name: lists as tuples, strings as text. Never changed, and hashed by identity."""
 
-    __slots__ = ("protos",)
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, protos: Iterable[AttributeProto] = ()) -> None:
         self.protos = list(protos)
         super().__init__({proto.name: _decode(helper.get_attribute_value(proto)) for proto in self.protos})
+
+    @cached_property
+    def encoded(self) -> str | None:
+        """As fields of a node, a character for each byte. None if that is too much to keep."""
+        if sum([proto.ByteSize() for proto in self.protos]) > MOST_ENCODED:
+            return None
+        return NodeProto(attribute=self.protos).SerializeToString().decode("latin-1")
 
 
 def _decode(value: Any) -> Any:

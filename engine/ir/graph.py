@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import Literal
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
@@ -94,7 +96,7 @@ class Graph:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     def types_of(self, names: Iterable[str]) -> list[Type]:
-        return [self.types[name] for name in names]
+        return list(map(self.types.__getitem__, names))
 
     def called(self) -> Iterator[Graph]:
         """The graphs that its nodes call directly."""
@@ -149,13 +151,23 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node
     return kept[::-1], list(reversed(missing))
 
 
+def inputs_of(nodes: Iterable[Node]) -> Iterator[str]:
+    return chain.from_iterable(map(attrgetter("inputs"), nodes))
+
+
+def outputs_of(nodes: Iterable[Node]) -> Iterator[str]:
+    return chain.from_iterable(map(attrgetter("outputs"), nodes))
+
+
 def without_identities(nodes: Sequence[Node], kept: Container[str] = ()) -> tuple[list[Node], dict[str, str]]:
     """`nodes` less each Identity whose output is not `kept`, and what the readers of those must read instead."""
-    sources: dict[str, str] = {}
+    others, sources = [], dict[str, str]()
     for node in nodes:
         if node.op == "Identity" and node.outputs[0] not in kept:
             sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
-    return [node for node in nodes if node.op != "Identity" or node.outputs[0] in kept], sources
+        else:
+            others.append(node)
+    return others, sources
 
 
 def unique(name: str, taken: Container[str]) -> str:

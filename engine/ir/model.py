@@ -3,14 +3,24 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from functools import lru_cache, partial
+from itertools import chain, count
 
 from onnx import FunctionProto, ModelProto
 
 from engine.errors import Refused, quoted
+from engine.ir.encode import EncodedTypes
 from engine.ir.graph import Graph, unique
 from engine.ir.inference import Inference
 from engine.limits import Limits
+
+NAMES_A_BATCH = 256
+
+
+@lru_cache(maxsize=64)
+def _names(prefix_number: int, batch: int) -> list[str]:
+    """Every model uses the same ones, so they are made once."""
+    return [f"gs{prefix_number}_{serial}" for serial in range(batch * NAMES_A_BATCH, (batch + 1) * NAMES_A_BATCH)]
 
 
 @dataclass(eq=False)
@@ -28,8 +38,9 @@ class Model:
     ids: set[str] = field(default_factory=lambda: {"main"})
     operators: set[tuple[str, str, str]] = field(default_factory=set)
     """The domain, name and overload of each function."""
+    encoded_types: EncodedTypes = field(default_factory=EncodedTypes)
     _prefix_number: int = 0
-    _serials: Iterator[int] = field(default_factory=count)
+    _batches: Iterator[int] = field(default_factory=count)
     names: Iterator[str] = field(init=False)
     """Tensor names that no graph uses."""
 
@@ -54,7 +65,7 @@ class Model:
         used = "\n" + "\n".join(["\n".join(graph.types) for graph in graphs])
         numbers = re.findall(r"\ngs(\d{1,9})_", used)
         self._prefix_number = max([self._prefix_number, *(int(number) + 1 for number in set(numbers))])
-        self.names = map(f"gs{self._prefix_number}_{{}}".format, self._serials)
+        self.names = chain.from_iterable(map(partial(_names, self._prefix_number), self._batches))
 
     def graph(self, graph_id: str) -> Graph:
         if graph_id == "main":

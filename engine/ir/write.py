@@ -1,7 +1,6 @@
 """From graphs back to a ModelProto."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
 
 from google.protobuf.message import Message
 from onnx import (
@@ -16,6 +15,7 @@ from onnx import (
 )
 
 from engine.errors import invalid_graph, quoted
+from engine.ir.encode import add_declarations, add_nodes
 from engine.ir.graph import CALLEE, Graph, Node
 from engine.ir.model import Model
 from engine.ir.schema import split_op
@@ -56,7 +56,6 @@ class Writer:
         self.model = model
         self.functions: list[Graph] = []
         self.imports = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
-        self._types: dict[tuple[Type, bool], TypeProto] = {}
 
     def main(self, proto: GraphProto, graph: Graph) -> None:
         source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
@@ -68,13 +67,14 @@ class Writer:
         else:
             _copy_fields(proto, source, but=("node", *REWRITTEN))
         proto.name = graph.id
-        described = {entry.name: entry for entry in (*source.output, *source.input)}
+        described = {entry.name: entry for entry in source.input[:]}
         # From IR version 4 an initializer may be listed among the inputs, to let callers override it.
         listable = {*graph.inputs, *(graph.initializers if self.model.source.ir_version >= 4 else ())}
-        listed = [entry.name for entry in source.input if entry.name in listable]
-        self._describe(proto.input, dict.fromkeys([*listed, *graph.inputs]), graph, described)
-        self._describe(proto.output, graph.outputs, graph, described)
-        self._describe(proto.value_info, graph.annotated, graph, {})
+        inputs = dict.fromkeys([*filter(listable.__contains__, described), *graph.inputs])
+        described = {entry.name: entry for entry in source.output} | described
+        self._declare(proto, "input", list(inputs), graph, described)
+        self._declare(proto, "output", graph.outputs, graph, described)
+        self._declare(proto, "value_info", graph.annotated, graph, {})
         proto.initializer.extend(graph.initializers.values())
         self._nodes(proto, graph, {}, ())
 
@@ -99,7 +99,7 @@ class Writer:
             if name and name not in captures and any(name in types and name not in hidden for types, hidden in visible):
                 names[name] = self.model.new_name(name)
         for name in graph.declared_inputs:
-            proto.input.add(name=names.get(name, name), type=self._type(graph.types[name], nested=True))
+            proto.input.add(name=names.get(name, name), type=_type(graph.types[name], nested=True))
         for name, tensor in graph.initializers.items():
             proto.initializer.append(tensor)
             proto.initializer[-1].name = names.get(name, name)
@@ -110,7 +110,7 @@ class Writer:
         declared = {entry.name: entry.type for entry in source.output if graph.kind == "body"}
         for name, written in zip(graph.outputs, self._own_outputs(proto, graph, names)):
             known = graph.types[name]
-            inferred = self._type(known, nested=True) if known.dtype else None
+            inferred = _type(known, nested=True) if known.dtype else None
             proto.output.add(name=written, type=declared.get(name, inferred) if known.shape is None else inferred)
 
     def _own_outputs(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str]) -> list[str]:
@@ -127,24 +127,25 @@ class Writer:
 
     def _nodes(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
         """Add the nodes that `proto` does not hold yet."""
-        add, append = proto.node.add, proto.node.append
-        for node in graph.nodes[len(proto.node) :]:
-            if node.graphs or names:
-                self._rewrite(add(), node, graph, names, outer)
-            elif node.proto is not None:
-                append(node.proto)
-            elif "::" in node.op:
-                self._rewrite(add(), node, graph, names, outer)
-            elif node.attributes:
-                add(op_type=node.op, input=node.inputs, output=node.outputs, attribute=node.attributes.protos)
+
+        def add_one(node: Node) -> None:
+            if node.graphs or names or node.proto is None:
+                self._rewrite(proto.node.add(), node, graph, names, outer)
             else:
-                add(op_type=node.op, input=node.inputs, output=node.outputs)
+                proto.node.append(node.proto)
+
+        nodes = graph.nodes[len(proto.node) :]
+        if names:
+            for node in nodes:
+                add_one(node)
+        else:
+            add_nodes(proto, nodes, add_one)
         if self.model.custom_ops and (isinstance(proto, GraphProto) or self.model.source.ir_version >= 10):
             custom = [name for node in graph.nodes if node.op in self.model.custom_ops for name in node.outputs]
             for name in custom:
                 if graph.types[name].dtype > 0 and name not in graph.outputs:
                     proto.value_info.add(
-                        name=names.get(name, name), type=self._type(graph.types[name], graph.kind != "main")
+                        name=names.get(name, name), type=_type(graph.types[name], graph.kind != "main")
                     )
 
     def _rewrite(self, proto: NodeProto, node: Node, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
@@ -175,28 +176,30 @@ class Writer:
                     visible,
                 )
 
-    def _describe(self, into: Any, names: Iterable[str], graph: Graph, described: Mapping[str, ValueInfoProto]) -> None:
-        for name in names:
-            known = graph.types[name]
+    def _declare(
+        self, proto: GraphProto, field: str, names: list[str], graph: Graph, described: Mapping[str, ValueInfoProto]
+    ) -> None:
+        types = graph.types_of(names)
+        add_declarations(proto, field, names, map(self.model.encoded_types.__getitem__, types))
+        for position, (name, known) in enumerate(zip(names, types)):
             entry = described.get(name)
-            if entry and (entry.doc_string or entry.metadata_props or known.container or not known.dtype):
-                into.append(entry)
+            if entry is None:
+                if not known.dtype:
+                    raise invalid_graph(
+                        f"The type of {quoted([name])} is needed but cannot be inferred. It comes from a custom "
+                        "operator: declare that operator's outputs in the graph's value_info.",
+                        tensors=[name[:120]],
+                    )
+            elif entry.doc_string or entry.metadata_props or known.container or not known.dtype:
+                written = getattr(proto, field)[position]
+                written.CopyFrom(entry)
                 if known.dtype and not (known.container and name in graph.inputs):
-                    into[-1].type.CopyFrom(self._type(known, nested=False))
-            elif known.dtype:
-                into.add(name=name, type=self._type(known, nested=False))
-            else:
-                raise invalid_graph(
-                    f"The type of {quoted([name])} is needed but cannot be inferred. It comes from a custom "
-                    "operator: declare that operator's outputs in the graph's value_info.",
-                    tensors=[name[:120]],
-                )
+                    written.type.CopyFrom(_type(known, nested=False))
 
-    def _type(self, known: Type, nested: bool) -> TypeProto:
-        """Within a called graph sizes go unnamed: a name would claim the same size for every call."""
-        if (proto := self._types.get(key := (known, nested))) is None:
-            proto = self._types[key] = type_to_proto(known, lambda size: "" if nested else size.name)
-        return proto
+
+def _type(known: Type, nested: bool) -> TypeProto:
+    """Within a called graph sizes go unnamed: a name would claim the same size for every call."""
+    return type_to_proto(known, lambda size: "" if nested else size.name)
 
 
 def _copy_fields(to: Message, source: Message, but: Container[str]) -> None:

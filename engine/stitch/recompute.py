@@ -10,20 +10,21 @@ from engine.ir.model import Model
 from engine.ir.types import Type
 
 
-def recompute(model: Model, backward: Backward, names: Collection[str], saved: Iterable[str] = ()) -> list[str]:
+def recompute(model: Model, backward: Backward, names: Collection[str], saved: Iterable[str] = (), producers: Mapping[str, Node] | None = None) -> list[str]:
     """Replace the `Fwd` inputs `names` by their computation.
 
     It starts from the inputs that stay, the forward graph's inputs and weights, and `saved`. A random
     draw is never repeated, so it stays or becomes an input too: those are returned, for the caller to save.
     """
-    return _Recomputation(model, backward, set(names), saved).run() if names else []
+    if not names:
+        return []
+    return _Recomputation(model, backward, set(names), saved, producers or backward.forward.producers()).run()
 
 
 class _Recomputation:
-    def __init__(self, model: Model, backward: Backward, names: set[str], saved: Iterable[str]) -> None:
-        self.model, self.backward = model, backward
+    def __init__(self, model: Model, backward: Backward, names: set[str], saved: Iterable[str], producers: Mapping[str, Node]) -> None:
+        self.model, self.backward, self.producers = model, backward, producers
         forward, graph = backward.forward, backward.graph
-        self.producers = forward.producers()
         self.draws = [name for name in backward.saved if name in names and self._is_drawn(name)]
         names.difference_update(self.draws)
         entries = list(zip(graph.inputs, backward.inputs))
