@@ -12,6 +12,7 @@ from engine.ir.types import BFLOAT16, FLOAT16
 from engine.rules.patterns import EITHER, FORMULAS, Formula, Pattern
 
 COMMUTATIVE = frozenset({"Add", "Mul"})
+NUMBER = "#"
 PRECISION = {FLOAT16: 1e-3, BFLOAT16: 8e-3}
 """How closely a constant must match. In other types, as closely as a float allows."""
 
@@ -46,18 +47,21 @@ class FormulaFinder:
         return ()
 
     def _candidates_for(self, node: Node) -> list[Formula]:
-        # Nearly every node is ruled out by the operators that feed it.
-        feeding = [source.op if (source := self._producers.get(name)) else "" for name in node.inputs]
-        if (candidates := self._candidates.get(key := (node.op, *feeding))) is None:
+        """Nearly every formula is ruled out by the operators that feed the node."""
+        key = (node.op, *map(self._maker, node.inputs))
+        if (candidates := self._candidates.get(key)) is None:
             candidates = self._candidates[key] = [
-                entry
-                for entry in FORMULAS[node.op]
-                if {"Cast", "Identity"}.intersection(feeding)
-                or all(
-                    part.op in ("", EITHER, *feeding) for part in entry.pattern.operands if isinstance(part, Pattern)
-                )
+                entry for entry in FORMULAS[node.op] if all(_may_fit(part, key[1:]) for part in entry.pattern.operands)
             ]
         return candidates
+
+    def _maker(self, name: str) -> str:
+        if self._types[name].value is not None:
+            return NUMBER
+        node = self._producers.get(name)
+        while node and node.op in ("Identity", "Cast") and changes_nothing(node, self._types):
+            node = self._producers.get(node.inputs[0])
+        return node.op if node else ""
 
     def _operands(self, pattern: Pattern, node: Node, so_far: Match) -> Match | None:
         for inputs in (node.inputs, node.inputs[::-1]) if node.op in COMMUTATIVE else (node.inputs,):
@@ -82,7 +86,7 @@ class FormulaFinder:
         if pattern.op == EITHER:
             return self._tensor(pattern.operands[0], name, so_far) or self._tensor(pattern.operands[1], name, so_far)
         node = self._producers.get(name)
-        while node and changes_nothing(node, self._types):
+        while node and node.op in ("Identity", "Cast") and changes_nothing(node, self._types):
             inside += (name,)
             node = self._producers.get(name := node.inputs[0])
         if pattern.name in names:
@@ -94,6 +98,14 @@ class FormulaFinder:
         if node is None or not pattern.op:
             return (names, inside)
         return self._operands(pattern, node, (names, (*inside, name)))
+
+
+def _may_fit(part: Pattern | float, makers: Container[str]) -> bool:
+    if not isinstance(part, Pattern) or part.constant:
+        return NUMBER in makers
+    if part.op == EITHER:
+        return any(_may_fit(option, makers) for option in part.operands)
+    return not part.op or part.op in makers
 
 
 def _apply(whole: Node, g: list[Value | None], purpose: Sequence[Any]) -> Contributions:

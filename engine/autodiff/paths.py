@@ -83,7 +83,10 @@ class PathFinder:
                 rule = None
             elif rule is None and node.op in NO_GRADIENT:
                 continue
-            wanted = [i for i, name in enumerate(inputs) if name in varied and (rule is None or i in rule.wrt)]
+            wanted = []
+            for position, name in enumerate(inputs):
+                if name in varied and (rule is None or position in rule.wrt):
+                    wanted.append(position)
             if not wanted:
                 continue
             results = self._varied_results(node, wanted) if node.graphs and is_wired(node) else node.outputs

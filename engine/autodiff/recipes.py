@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 from engine.build.builder import VIEWS, Builder
 from engine.build.value import Value
 from engine.ir.attributes import Attributes
-from engine.ir.dims import Dim, Sym, is_named
+from engine.ir.dims import Dim, Sym
 from engine.ir.graph import Node
 from engine.ir.types import Type
 from engine.rules.registry import Placed
@@ -163,12 +163,12 @@ class _Recording:
 
 def _has_new_sizes(made: Iterable[Type], given: Iterable[Type]) -> bool:
     """A size that depends on data would be another one each time."""
-    sizes = set[object]()
+    sizes: set[object] = set()
     for _, shape, value, _ in made:
         sizes.update(shape or (), value or ())
-    sizes.difference_update(*[known.shape or () for known in given])
-    return any(isinstance(size, Sym) and not is_named(size) for size in sizes)
+    nameless = {size for size in sizes if isinstance(size, Sym) and not size.name}
+    return bool(nameless and nameless.difference(*[known.shape or () for known in given]))
 
 
 def _picker(first: int, *others: int) -> Callable[[Names], Names]:
-    return cast(Callable[[Names], Names], itemgetter(first, *others) if others else itemgetter(slice(first, first + 1)))
+    return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))

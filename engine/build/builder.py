@@ -83,7 +83,7 @@ class Builder:
             return node
         if not results:
             case = (op, attributes, tuple(map(self.type_of, inputs)), outputs)
-            results = self._known.get(case) or self.model.inference(case)
+            results = self._known.get(case) or self.model.inference.work_out(case)
         if outputs == 1:
             name = next(self.model.names)
             node = self.producers[name] = Node(op, inputs, (name,), attributes)
@@ -129,8 +129,7 @@ class Builder:
 
     def constant(self, known: Type) -> str:
         if (name := self._constants.get(known)) is None:
-            node = self.append(Node("Constant", (), (), constant_attributes(known)), [known])
-            name = self._constants[known] = node.outputs[0]
+            name = self._constants[known] = self.emit("Constant", (), constant_attributes(known), 1, [known]).outputs[0]
         return name
 
     def helper(
@@ -182,7 +181,7 @@ def constant_attributes(known: Type) -> Attributes:
 
 def tensor_attributes(known: Type) -> Attributes:
     """A constant as the attribute `value`: one object for equal constants, so that their nodes can be merged."""
-    return _tensor_attributes(known, repr(known.value))
+    return _tensor_attributes(known, "" if known.dtype == INT64 else repr(known.value))
 
 
 @lru_cache(maxsize=1024)

@@ -6,12 +6,14 @@ a rule that needs a tensor's shape never causes the tensor to be saved.
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import chain
 from typing import cast
 
 from engine.build.builder import Builder
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import shared_attributes
 from engine.ir.dims import Atom, Dim, Sym, atoms, broadcast, divide, is_named, maximum, minimum, of_atom
+from engine.ir.graph import outputs_of
 from engine.ir.types import INT64, Type
 
 Source = tuple[str, int, bool]
@@ -85,24 +87,25 @@ class _Index:
 
     def __init__(self, builder: Builder) -> None:
         self.sources: dict[Sym, Source] = {}
+        self.types_seen: set[Type] = set()
         self.nodes_seen = 0
         given = [(name, builder.types[name]) for name in builder.inputs]
         if not builder.parent:
             # A Loop that made no trip does not know its other sizes either, so only named sizes are believed.
             given = [(name, known) for name, known in given if all(map(is_named, known.shape or ()))]
-        self.pending: Iterator[tuple[str, Type]] = iter(
-            given if builder.parent else [*given, *builder.forward.types.items()]
-        )
+        forward = {} if builder.parent else builder.forward.types
+        self.pending: Iterator[tuple[str, Type]] = chain(given, zip([*forward], [*forward.values()]))
 
     def find(self, size: Sym, tensors: Iterable[tuple[str, Type]]) -> Source | None:
         for name, known in tensors if size not in self.sources else ():
-            if not known.container:
+            if known not in self.types_seen and not known.container:
+                self.types_seen.add(known)
                 for of_shape, items in ((True, known.shape), (False, known.value)):
                     for position, item in enumerate(items or ()):
                         if isinstance(item, Sym):
                             self.sources.setdefault(item, (name, position, of_shape))
-            if size in self.sources:
-                break
+                if size in self.sources:
+                    break
         return self.sources.get(size)
 
 
@@ -113,7 +116,8 @@ def _source(builder: Builder, size: Sym) -> Source | None:
 
     def new_tensors() -> Iterator[tuple[str, Type]]:
         nodes, index.nodes_seen = builder.nodes[index.nodes_seen :], len(builder.nodes)
-        return iter([(name, builder.types[name]) for node in nodes for name in node.outputs])
+        names = [*outputs_of(nodes)]
+        return zip(names, [*map(builder.type_of, names)])
 
     if found := index.find(size, index.pending):
         return found

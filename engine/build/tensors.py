@@ -92,6 +92,21 @@ def _reshaping(dtype: int, shape: Shape | None, target: Shape) -> tuple[Shape, A
     return tuple(dim if isinstance(dim, int) else filler for dim in target), NO_ATTRIBUTES, Type(dtype, target)
 
 
+def flatten(x: Value, axis: int = 1) -> Value:
+    """A matrix whose rows span the axes before `axis`. Unlike `reshape` it needs no sizes."""
+    shape = x.shape
+    if len(shape) == 2 and axis == 1:
+        return x
+    return _rearranged("Flatten", x, shared_attributes(axis=axis), (product(shape[:axis]), product(shape[axis:])))
+
+
+def _rearranged(op_type: str, x: Value, attributes: Attributes, shape: Shape) -> Value:
+    builder = current()
+    results = [Type(x.type.dtype, shape)] if x.type.value is None else []
+    name = builder.emit(op_type, (x.name,), attributes, 1, results).outputs[0]
+    return Value(name, builder.types[name])
+
+
 def as_rows(x: Value) -> Value:
     """A matrix with one row for each vector along the last axis."""
     return reshape(x, (product(x.shape[:-1]), x.shape[-1]))
@@ -107,11 +122,13 @@ def transpose(x: Value, perm: Iterable[int]) -> Value:
     order = tuple(perm)
     if (source := x.view) and source.op == "Transpose" and (inner := source.attributes.get("perm")):
         x, order = named(source.inputs[0]), tuple([inner[axis] for axis in order])
-    if (shape := x.type.shape) is not None:
-        moved = [axis for axis in order if shape[axis] != 1]
-        if moved == sorted(moved):
-            return reshape(x, [shape[axis] for axis in order])
-    return op.Transpose(x, perm=order)
+    if (shape := x.type.shape) is None:
+        return op.Transpose(x, perm=order)
+    result = tuple([shape[axis] for axis in order])
+    moved = [axis for axis in order if shape[axis] != 1] if 1 in shape else [*order]
+    if moved == sorted(moved):
+        return reshape(x, result)
+    return _rearranged("Transpose", x, shared_attributes(perm=order), result)
 
 
 def inverse_permutation(perm: Sequence[int]) -> list[int]:

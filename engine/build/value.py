@@ -182,6 +182,15 @@ def constant(array: Any, dtype: int = INT64) -> Value:
     return Value(str(builder.memo[key]), known)
 
 
+def integers(elements: Sequence[int], shape: Sequence[int]) -> Value:
+    """An int64 `constant`, several times as fast as by way of an array."""
+    known, builder = Type(INT64, tuple(shape), tuple(elements)), current()
+    name = builder.constant(known)
+    if not is_small(shape):
+        known = builder.types[name] = known.plain
+    return Value(name, known)
+
+
 def _binary(op_type: str, a: Value, b: Operand) -> Value:
     builder = current()
     other = b if isinstance(b, Value) else scalar(b, a.type.dtype)
@@ -201,21 +210,21 @@ def _input_name(op_type: str, argument: Argument, arguments: Sequence[Argument])
 
 
 def _inputs(op_type: str, arguments: Sequence[Argument]) -> tuple[str, ...]:
-    names = [x.name if isinstance(x, Value) else _input_name(op_type, x, arguments) for x in arguments]
+    names = []
+    for x in arguments:
+        names.append(x.name if isinstance(x, Value) else _input_name(op_type, x, arguments))
     while names and not names[-1]:
         names.pop()
     return tuple(names)
 
 
 def _attributes(values: dict[str, Any]) -> Attributes:
-    if not values:
-        return NO_ATTRIBUTES
     for name, value in values.items():
-        if isinstance(value, (list, range)):
+        if type(value) in (list, range):
             values[name] = tuple(value)
-        elif isinstance(value, TensorProto):
+        elif type(value) is TensorProto:
             return make_attributes(**values)
-    return shared_attributes(**values)
+    return shared_attributes(**values) if values else NO_ATTRIBUTES
 
 
 class Operator(Protocol):
@@ -236,6 +245,13 @@ class Operators:
 
 
 op = Operators()
+
+
+def typed(known: Type, op_type: str, *inputs: Argument) -> Value:
+    """An operator's output, whose type the caller knows better than inference would."""
+    builder = current()
+    name = builder.emit(op_type, _inputs(op_type, inputs), NO_ATTRIBUTES, 1, [known]).outputs[0]
+    return retyped(Value(name, builder.types[name]), known)
 
 
 def several(op_type: str, outputs: int, *inputs: Argument, **attributes: Any) -> list[Value]:

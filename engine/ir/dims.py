@@ -7,6 +7,7 @@ Sizes that compare unequal may still turn out equal at run time.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import count
 from operator import attrgetter
 from typing import TypeAlias
@@ -47,20 +48,18 @@ class Atom:
 class Sym:
     """A size known only at run time."""
 
-    __slots__ = ("__weakref__", "_products", "_sums", "terms")
-
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._sums: dict[Dim, Dim] = {0: self}
         self._products: dict[Dim, Dim] = {1: self}
 
-    @property
+    @cached_property
     def atom(self) -> Atom | None:
         """The atom that this size is, if it is nothing more."""
         (factors, coefficient), *rest = self.terms
         return factors[0] if not rest and coefficient == 1 and len(factors) == 1 else None
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The expression as text; empty if it holds a size that has no name."""
         if alone := self.atom:

@@ -100,7 +100,7 @@ class Graph:
 
     def called(self) -> Iterator[Graph]:
         """The graphs that its nodes call directly."""
-        return (graph for node in self.nodes if node.graphs for graph in node.graphs.values())
+        return (graph for graphs in filter(None, map(attrgetter("graphs"), self.nodes)) for graph in graphs.values())
 
     def family(self) -> list[Graph]:
         """This graph and all that it calls at any depth, each once, callers before their callees."""
@@ -151,6 +151,10 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node
     return kept[::-1], list(reversed(missing))
 
 
+def ops_of(nodes: Iterable[Node]) -> Iterator[str]:
+    return map(attrgetter("op"), nodes)
+
+
 def inputs_of(nodes: Iterable[Node]) -> Iterator[str]:
     return chain.from_iterable(map(attrgetter("inputs"), nodes))
 
@@ -161,6 +165,8 @@ def outputs_of(nodes: Iterable[Node]) -> Iterator[str]:
 
 def without_identities(nodes: Sequence[Node], kept: Container[str] = ()) -> tuple[list[Node], dict[str, str]]:
     """`nodes` less each Identity whose output is not `kept`, and what the readers of those must read instead."""
+    if "Identity" not in ops_of(nodes):
+        return list(nodes), {}
     others, sources = [], dict[str, str]()
     for node in nodes:
         if node.op == "Identity" and node.outputs[0] not in kept:

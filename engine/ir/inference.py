@@ -15,8 +15,10 @@ from engine.ir.schema import schema_of, split_op
 from engine.ir.shapes import SHAPE_RULES, VALUE_RULES
 from engine.ir.types import (
     ABSENT,
+    INT64,
     MAX_TRACKED,
     UNKNOWN,
+    Shape,
     Type,
     is_small,
     type_from_proto,
@@ -32,35 +34,42 @@ class Inference:
     def __init__(self, opsets: dict[str, int]) -> None:
         self.opsets = opsets
         self.known: dict[Case, Sequence[Type]] = {}
+        self._settled_shapes: set[Shape | None] = set()
 
     def __call__(self, case: Case) -> Sequence[Type]:
         """Raises ValueError, or ONNX's own error, if the inputs do not fit the operator."""
-        if (types := self.known.get(case)) is not None:
-            return types
-        types, settled = self._infer(*case), True
-        for known in types:
-            for dim in known.shape or ():
-                if dim is None:
-                    settled = False
-                elif isinstance(dim, int) and dim >> 63:
-                    raise ValueError(f"its result would be a {known}, which no tensor can be")
-            if known.shape and len(known.shape) > MAX_TRACKED:
-                raise ValueError(f"its result would have rank {len(known.shape)}")
-        if not settled:  # A size that depends on data is another one at each node, so it cannot be remembered.
-            return [with_symbols(known) for known in types]
-        self.known[case] = types
-        return types
+        return self.known.get(case) or self.work_out(case)
 
-    def _infer(self, op: str, attributes: Attributes, inputs: tuple[Type, ...], outputs: int) -> list[Type]:
+    def work_out(self, case: Case) -> Sequence[Type]:
+        op, attributes, inputs, outputs = case
         given = [None if known is ABSENT else known for known in inputs] if ABSENT in inputs else inputs
         rule = SHAPE_RULES.get(op)
         result = rule(attributes, outputs, *given) if rule else None
         if result is None:
             result = self._ask_onnx(op, attributes, inputs, outputs)
         types = [result] if isinstance(result, Type) else result[:outputs]
-        if op in VALUE_RULES and is_small(types[0].shape) and not types[0].container:
-            types[0] = Type(types[0].dtype, types[0].shape, VALUE_RULES[op](attributes, types[0], *given))
+        settled = True
+        for known in types:
+            if known.shape not in self._settled_shapes and not self._settles(known):
+                settled = False
+        if op in VALUE_RULES and is_small((first := types[0]).shape) and not first.container:
+            types[0] = Type(first.dtype, first.shape, VALUE_RULES[op](attributes, first, *given))
+        if not settled:  # A size that depends on data is another one at each node, so it cannot be remembered.
+            return [with_symbols(known) for known in types]
+        self.known[case] = types
         return types
+
+    def _settles(self, known: Type) -> bool:
+        """Whether each size is determined. Raises if no tensor can have the shape."""
+        shape = known.shape or ()
+        if len(shape) > MAX_TRACKED:
+            raise ValueError(f"its result would have rank {len(shape)}")
+        for dim in shape:
+            if isinstance(dim, int) and dim >> 63:
+                raise ValueError(f"its result would be a {known}, which no tensor can be")
+        if settled := None not in shape:
+            self._settled_shapes.add(known.shape)
+        return settled
 
     def _ask_onnx(self, op: str, attributes: Attributes, inputs: tuple[Type, ...], outputs: int) -> list[Type]:
         schema = schema_of(op, self.opsets)
@@ -93,5 +102,7 @@ class Inference:
 def tensor_of(constant: Type) -> TensorProto:
     """The tensor that a type with a constant value describes."""
     shape: Any = constant.shape
+    if constant.dtype == INT64:
+        return TensorProto(data_type=INT64, dims=shape, int64_data=constant.value)
     array = np.array(constant.value, helper.tensor_dtype_to_np_dtype(constant.dtype))
     return numpy_helper.from_array(array.reshape(shape))

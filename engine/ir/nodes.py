@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 
 from onnx import (
     AttributeProto,
@@ -138,7 +139,7 @@ class NodeReader(ABC):
                     if (results := self._read_special(graph, node, proto, opset, input_types)) is None:
                         return done
                 else:
-                    if attributes := proto.attribute:
+                    if attributes := proto.attribute[:]:
                         node.attributes = self._intern(attributes)
                     case = (op, node.attributes, input_types, len(outputs))
                     results = known.get(case) or self._check_and_infer(graph, node, proto, case)
@@ -152,7 +153,7 @@ class NodeReader(ABC):
         return len(protos)
 
     def _intern(self, protos: Sequence[AttributeProto]) -> Attributes:
-        key = protos[0].SerializeToString() if len(protos) == 1 else tuple([a.SerializeToString() for a in protos])
+        key = tuple(map(AttributeProto.SerializeToString, protos))
         if (attributes := self._attributes.get(key)) is None:
             if any(proto.ref_attr_name for proto in protos):
                 raise ValueError("it refers to a function's attribute outside any function")
@@ -239,8 +240,8 @@ def invalid_node(node: Node, input_types: Sequence[Type], fault: Exception) -> R
 
 def _make_node_names_unique(graph: Graph) -> None:
     """ONNX Runtime refuses two nodes of one name."""
-    protos = [node.proto for node in graph.nodes if node.proto]
-    names = [proto.name for proto in protos]
+    protos = list(map(attrgetter("proto"), graph.nodes))
+    names = list(map(attrgetter("name"), protos))
     if len(distinct := set(names) - {""}) == len(names) - names.count(""):
         return
     for position, (proto, name) in enumerate(zip(protos, names)):

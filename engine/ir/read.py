@@ -137,12 +137,14 @@ def _uncalled_functions(model: Model, family: list[Graph]) -> list[FunctionProto
 
 def _read_main(reader: CallReader, source: ModelProto, required: Collection[str], input_types: Sequence[Type]) -> Graph:
     proto = source.graph
-    check_size(proto.node, reader.functions, reader.model.limits)
+    nodes, inputs = proto.node[:], proto.input[:]  # Each pass over a message's field would wrap its items anew.
+    names = [entry.name for entry in inputs]
+    check_size(nodes, reader.functions, reader.model.limits)
     graph = Graph(proto.name, "main", [], [output.name for output in proto.output], [], {"": ABSENT}, source=proto)
     initialized = {tensor.name for tensor in proto.initializer}
-    declared = [entry for entry in proto.input if entry.name not in initialized]
+    declared = [(name, entry) for name, entry in zip(names, inputs) if name not in initialized]
     # Before IR version 4 every initializer had to be listed as an input, and none could be overridden.
-    overridable = initialized.intersection(entry.name for entry in proto.input if source.ir_version >= 4)
+    overridable = initialized.intersection(names if source.ir_version >= 4 else ())
     named = cache(symbol)
 
     def dim_named(name: str) -> Sym:
@@ -158,23 +160,19 @@ def _read_main(reader: CallReader, source: ModelProto, required: Collection[str]
         return known
 
     try:
-        graph.inputs = [entry.name for entry in declared]
-        declare(
-            graph,
-            graph.inputs,
-            input_types or map(type_of, declared),
-        )
-        graph.weights, passed = classify(proto, required, overridable)
+        graph.inputs = [name for name, _ in declared]
+        declare(graph, graph.inputs, input_types or [type_of(entry) for _, entry in declared])
+        graph.weights, passed = classify(proto.initializer, nodes, required, overridable)
         graph.passed = dict.fromkeys(passed)
-        for entry in declared:
-            if not graph.types[entry.name].dtype and entry.type.WhichOneof("value") in (None, "tensor_type"):
-                raise invalid_graph(f"The input {quoted([entry.name])} has no type.", tensors=[entry.name[:120]])
+        for name, entry in declared:
+            if not graph.types[name].dtype and entry.type.WhichOneof("value") in (None, "tensor_type"):
+                raise invalid_graph(f"The input {quoted([name])} has no type.", tensors=[name[:120]])
         read_initializers(graph, proto)
-        for entry in proto.input if overridable else ():
+        for entry in inputs if overridable else ():
             # What overrides an initializer need only fit the input's declaration.
             if entry.name in overridable and (known := type_of(entry)).shape is not None:
                 graph.types[entry.name] = graph.types[entry.name]._replace(shape=known.shape)
     except FAULTS as fault:
         raise invalid_graph(f"An input or initializer is not valid: {explain(fault)}") from fault
-    reader.read_nodes(graph, proto.node, opsets_of(source.opset_import).get("", BASE_OPSET))
+    reader.read_nodes(graph, nodes, opsets_of(source.opset_import).get("", BASE_OPSET))
     return graph

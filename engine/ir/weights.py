@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from math import prod
 
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import NodeProto, TensorProto
 
 from engine.formats.tensors import SMALL_BYTES, byte_size
 from engine.ir.graph import Graph
@@ -26,11 +26,16 @@ MADE_UP_NAME = re.compile(
 """What exporters and optimizers call the constants that they add."""
 
 
-def classify(graph: GraphProto, required: Collection[str], overridable: Collection[str]) -> tuple[list[str], list[str]]:
+def classify(
+    initializers: Iterable[TensorProto],
+    nodes: Collection[NodeProto],
+    required: Collection[str],
+    overridable: Collection[str],
+) -> tuple[list[str], list[str]]:
     """The weights, and all the initializers that count as inputs."""
-    tensors = [(tensor.name, tensor.data_type, tensor.dims[:], tensor) for tensor in graph.initializer]
+    tensors = [(tensor.name, tensor.data_type, tensor.dims[:], tensor) for tensor in initializers]
     short = {name for name, dtype, dims, _ in tensors if dtype in FLOATS and len(dims) < 2 and prod(dims) <= 16}
-    settings = _only_settings(graph.node, short) if short else set()
+    settings = _only_settings(nodes, short) if short else set()
     weights, passed = [], []
     for name, dtype, dims, tensor in tensors:
         made_up = name in short and prod(dims) == 1 and MADE_UP_NAME.fullmatch(name)

@@ -1,6 +1,6 @@
 """From graphs back to a ModelProto."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from google.protobuf.message import Message
 from onnx import (

@@ -1,6 +1,6 @@
 """Activation functions. Where it can, a rule reads the output, which the next layer saves anyway."""
 
-from math import pi, sqrt
+from math import log, pi, sqrt
 
 from engine.build.tensors import indicator, masked, reduce_sum, widened
 from engine.build.value import Value, op
@@ -91,14 +91,15 @@ def mish(g: Value, y: Value, x: Value) -> Value:
 @rule("Gelu")
 def gelu(g: Value, y: Value, x: Value, *, approximate: str = "none") -> Value:
     x = widened(x)
-    square = x * x
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u).
-        linear, cubic = 2 * sqrt(2 / pi), 2 * sqrt(2 / pi) * 0.044715
+        square, linear, cubic = x * x, 2 * sqrt(2 / pi), 2 * sqrt(2 / pi) * 0.044715
         gate = op.Sigmoid(x * (square * cubic + linear))
         slope = gate * (1 + (1 - gate) * x * (square * (3 * cubic) + linear))
     else:
-        slope = (op.Erf(x * sqrt(0.5)) + 1) * 0.5 + x * op.Exp(square * -0.5) * (1 / sqrt(2 * pi))
+        # HardSigmoid is (1 + erf(u)) / 2 in one pass, and the logarithm divides by sqrt(pi) in none.
+        u = x * sqrt(0.5)
+        slope = op.HardSigmoid(op.Erf(u), alpha=0.5) + u * op.Exp(-log(sqrt(pi)) - u * u)
     return g * slope.cast(g.dtype)
 
 

@@ -7,7 +7,7 @@ has an empty sum added to it, taken from the gradient that has been computed las
 from engine.ir.attributes import shared_attributes
 from engine.ir.backward import Backward
 from engine.ir.dims import product
-from engine.ir.graph import Node
+from engine.ir.graph import Node, ops_of
 from engine.ir.model import Model
 from engine.ir.types import FLOAT, FLOAT16, INT64, Type
 
@@ -17,7 +17,7 @@ SMALLEST = 2**16
 
 def dequantize_late(model: Model, backward: Backward) -> None:
     graph = backward.graph
-    if not any(node.op == "DequantizeLinear" for node in graph.nodes):
+    if "DequantizeLinear" not in ops_of(graph.nodes):
         return
     types = graph.types
     nodes: list[Node] = []

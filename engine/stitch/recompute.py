@@ -10,7 +10,13 @@ from engine.ir.model import Model
 from engine.ir.types import Type
 
 
-def recompute(model: Model, backward: Backward, names: Collection[str], saved: Iterable[str] = (), producers: Mapping[str, Node] | None = None) -> list[str]:
+def recompute(
+    model: Model,
+    backward: Backward,
+    names: Collection[str],
+    saved: Iterable[str] = (),
+    producers: Mapping[str, Node] | None = None,
+) -> list[str]:
     """Replace the `Fwd` inputs `names` by their computation.
 
     It starts from the inputs that stay, the forward graph's inputs and weights, and `saved`. A random
@@ -22,7 +28,9 @@ def recompute(model: Model, backward: Backward, names: Collection[str], saved: I
 
 
 class _Recomputation:
-    def __init__(self, model: Model, backward: Backward, names: set[str], saved: Iterable[str], producers: Mapping[str, Node]) -> None:
+    def __init__(
+        self, model: Model, backward: Backward, names: set[str], saved: Iterable[str], producers: Mapping[str, Node]
+    ) -> None:
         self.model, self.backward, self.producers = model, backward, producers
         forward, graph = backward.forward, backward.graph
         self.draws = [name for name in backward.saved if name in names and self._is_drawn(name)]

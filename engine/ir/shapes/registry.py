@@ -80,7 +80,9 @@ def broadcast_shapes(shapes: Iterable[Shape | None]) -> Shape | None:
     for shape in shapes:
         if shape is None:
             return None
-        if shape != result:
+        if not result:
+            result = shape
+        elif shape and shape != result:
             short, long = (shape, result) if len(shape) < len(result) else (result, shape)
             extra = len(long) - len(short)
             result = long[:extra] + tuple(

@@ -33,8 +33,10 @@ class Slide(NamedTuple):
 
 
 def _per_axis(attributes: Attributes, name: str, default: int, count: int, least: int) -> Sequence[int]:
-    values: Sequence[int] = attributes.get(name) or (default,) * count
-    if len(values) != count or min(values, default=least) < least:
+    values: Sequence[int] | None = attributes.get(name)
+    if not values:
+        return (default,) * count
+    if len(values) != count or min(values) < least:
         raise ValueError(f"{name} must be {count} numbers, none below {least}")
     return values
 
@@ -49,7 +51,7 @@ def _settings(attributes: Attributes, sizes: Sequence[Dim], kernel: Sequence[Dim
         raise ValueError("auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
     if auto_pad == "VALID":
         pads = (0,) * 2 * rank
-    strides, dilations = (_per_axis(attributes, name, 1, rank, 1) for name in ("strides", "dilations"))
+    strides, dilations = _per_axis(attributes, "strides", 1, rank, 1), _per_axis(attributes, "dilations", 1, rank, 1)
     return zip(sizes, kernel, strides, dilations, pads[:rank], pads[rank:])
 
 

@@ -1,6 +1,6 @@
 """Gradients of convolutions that mix many channels, as a few large matrix products."""
 
-from engine.build.tensors import concat, matrix_transpose, move_axis, reduce_sum, reshape
+from engine.build.tensors import concat, flatten, matrix_transpose, move_axis, reduce_sum, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import divide, product
 from engine.rules.conv.windows import Slides, batch_last, is_pointwise, padded, patches, selection, shifted
@@ -12,7 +12,7 @@ def _planes(x: Value) -> Value:
 
 def _channel_rows(x: Value) -> Value:
     """A matrix with one row for each channel, across the whole batch."""
-    return op.Flatten(move_axis(x, 1, 0))
+    return flatten(move_axis(x, 1, 0))
 
 
 def spread_pointwise(g: Value, w: Value) -> Value:
@@ -23,10 +23,10 @@ def spread_whole_batch(g: Value, w: Value, slides: Slides) -> Value:
     """One product for all images, so that the weights are read once; another puts each tap in its place."""
     batch, channels = g.shape[0], w.shape[1]
     windows, taps = product(g.shape[2:]), product(w.shape[2:])
-    shares = op.Gemm(_channel_rows(g), op.Flatten(w), transA=1)
+    shares = op.Gemm(_channel_rows(g), flatten(w), transA=1)
     shares = move_axis(reshape(shares, (batch, windows, channels, taps)), 2, 1)
     if not is_pointwise(slides):
-        shares = op.Gemm(op.Flatten(shares, axis=2), op.Flatten(selection(slides, g)), transB=1)
+        shares = op.Gemm(flatten(shares, axis=2), flatten(selection(slides, g)), transB=1)
     return reshape(shares, (batch, channels, *[s.size for s in slides]))
 
 
@@ -36,9 +36,15 @@ def correlate_each_image(x: Value, g: Value) -> Value:
     return reshape(total, (*total.shape, *[1] * (x.rank - 2)))
 
 
+def correlate_pixels(x: Value, g: Value) -> Value:
+    """For a pointwise convolution: one product for all images."""
+    total = _channel_rows(g) @ flatten(move_axis(x, 1, -1), x.rank - 1)
+    return reshape(total, (*total.shape, *[1] * (x.rank - 2)))
+
+
 def correlate_patches(x: Value, g: Value, slides: Slides) -> Value:
     """`g` times the patches of `x`."""
-    total = _channel_rows(g) @ op.Flatten(patches(move_axis(x, 1, -1), slides), axis=x.rank - 1)
+    total = _channel_rows(g) @ flatten(patches(move_axis(x, 1, -1), slides), axis=x.rank - 1)
     return move_axis(reshape(total, (g.shape[1], *[s.taps for s in slides], x.shape[1])), -1, 1)
 
 

@@ -1,8 +1,10 @@
 """Gradients of convolutions that filter each channel on its own."""
 
-from engine.build.tensors import END, concat, move_axis, pad, reshape
-from engine.build.value import Value, op
+from engine.build.tensors import END, concat, flatten, move_axis, pad, reshape
+from engine.build.value import Value, op, typed
 from engine.ir.dims import product
+from engine.ir.shapes.windows import Slide
+from engine.ir.types import Shape, Type
 from engine.rules.conv.windows import Slides, batch_last, padded, selection, shifted
 
 
@@ -10,8 +12,8 @@ def spread_banded(g: Value, w: Value, slides: Slides) -> Value:
     """For small 2-D images: each row of `g` is copied once for each tap along it, then meets a banded matrix."""
     (batch, channels, *_), (down, across) = g.shape, slides
     inner = down.count * across.taps
-    shifts = op.Flatten(move_axis(selection([across], g), 0, -1))
-    rows = op.Flatten(selection([down], g), axis=2)
+    shifts = flatten(move_axis(selection([across], g), 0, -1))
+    rows = flatten(selection([down], g), axis=2)
     band = reshape(rows @ w, (channels, down.size, inner))
     return band @ reshape(g @ shifts, (batch, channels, inner, across.size))
 
@@ -29,9 +31,19 @@ def correlate_rows(x: Value, g: Value, slides: Slides) -> Value:
     kernel = reshape(kernel, (channels, 1, down.count * down.stride, width))
     height = down.count * down.stride + down.extent - 1
     x = padded(batch_last(x), [down._replace(after=height - down.before - down.size), *across], 1)
-    parts = [reshape(part, (1, channels, height, width)) for part in shifted(x, across, 2)]
-    columns = [op.Conv(part, kernel, group=channels) for part in parts]
+    columns = [op.Conv(part, kernel, group=channels) for part in _columns(x, across, (1, channels, height, width))]
     totals = concat(columns, 3)
     if down.dilation > 1:
         totals = op.Slice(totals, [0], [END], [2], [down.dilation])
     return reshape(totals, (channels, 1, *[s.taps for s in slides]))
+
+
+def _columns(x: Value, across: Slides, shape: Shape) -> list[Value]:
+    """What each column of the kernel reads of [channels, height, *widths, batch], in `shape`."""
+    match across, x.shape:
+        case [Slide(stride=1, extent=int(extent)) as slide], (_, _, width, batch) if extent > 1:
+            # Each is one run of a row, so one Reshape serves all.
+            rows = reshape(x, (*shape[:3], width * batch))
+            bounds = [(at * batch, (at + 1 - extent) * batch or END) for at in range(0, extent, slide.dilation)]
+            return [typed(Type(x.dtype, shape), "Slice", rows, [start], [end], [3]) for start, end in bounds]
+    return [reshape(part, shape) for part in shifted(x, across, 2)]

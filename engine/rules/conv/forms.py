@@ -46,7 +46,7 @@ def correlate(x: Value, g: Value, slides: Slides, groups: int) -> Value:
     if groups == 1 and is_pointwise(slides):
         # In half precision, one image's sum could overflow where the total does not.
         is_large = x.dtype not in HALVES and _at_most(3 * filters * channels, windows * (filters + channels))
-        return dense.correlate_each_image(x, g) if is_large else dense.correlate_patches(x, g, slides)
+        return dense.correlate_each_image(x, g) if is_large else dense.correlate_pixels(x, g)
     if 1 < groups == channels == filters:
         if slides[0].dilation <= 8 and _at_most(product(s.taps for s in slides[1:]), MAX_UNROLLED):
             return depthwise.correlate_rows(x, g, slides)

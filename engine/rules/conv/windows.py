@@ -2,14 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from math import prod
 from typing import Any, cast
 
-import numpy as np
-
 from engine.build.builder import current
-from engine.build.tensors import END, indicator, matrix_transpose, pad, reshape, shape_of
-from engine.build.value import Value, constant, op, retyped
+from engine.build.tensors import END, flatten, indicator, matrix_transpose, pad, reshape, shape_of
+from engine.build.value import Value, integers, op, typed
 from engine.ir.dims import Dim, product
 from engine.ir.shapes.windows import Slide
 from engine.ir.types import Type
@@ -31,7 +28,7 @@ def is_pointwise(slides: Slides) -> bool:
 
 def batch_last(x: Value) -> Value:
     """Transposed as a matrix: merged with an earlier Transpose, it would move two axes and take ten times as long."""
-    return reshape(matrix_transpose(op.Flatten(x)), (*x.shape[1:], x.shape[0]))
+    return reshape(matrix_transpose(flatten(x)), (*x.shape[1:], x.shape[0]))
 
 
 def padded(x: Value, slides: Slides, first_axis: int) -> Value:
@@ -48,7 +45,7 @@ def shifted(x: Value, slides: Slides, first_axis: int) -> list[Value]:
     for starts in itertools.product(*[range(0, extent, s.dilation) for extent, s in zip(extents, slides)]):
         # Counted from the far end, the bounds are the same for any size.
         ends = [start + 1 - extent or END for start, extent in zip(starts, extents)]
-        parts.append(retyped(op.Slice(x, starts, ends, axes, steps), known))
+        parts.append(typed(known, "Slice", x, starts, ends, axes, steps))
     return parts
 
 
@@ -62,8 +59,8 @@ def positions(slide: Slide, pitch: Dim = 1, axis: int = 0, rank: int = 1) -> Val
     shape[axis], shape[rank + axis] = count, taps = slide.count, slide.taps
     match count, taps, slide.before, pitch:
         case int(count), int(taps), int(before), int(pitch) if 0 < count * taps <= MAX_LISTED:
-            listed = np.arange(count)[:, None] * slide.stride + np.arange(taps) * slide.dilation - before
-            return constant(np.reshape(listed * pitch, shape))
+            offsets = [tap * slide.dilation - before for tap in range(taps)]
+            return integers([(at * slide.stride + offset) * pitch for at in range(count) for offset in offsets], shape)
     starts = _steps(-slide.before * pitch, count, slide.stride * pitch, (count, 1))
     return reshape(starts + _steps(0, taps, slide.dilation * pitch, (taps,)), shape)
 
@@ -83,8 +80,6 @@ def _flat_positions(slides: Slides) -> Value:
 
 def patches(x: Value, slides: Slides) -> Value:
     """From [..., *sizes, channels] to [..., *windows, *taps, channels]. With channels last, long runs are copied."""
-    if is_pointwise(slides):
-        return reshape(x, (*x.shape[:-1], *[1] * len(slides), x.shape[-1]))
     axis = x.rank - 1 - len(slides)
     x = padded(x, slides, axis)
     flat = reshape(x, (*x.shape[:axis], product(x.shape[axis:-1]), x.shape[-1]))
@@ -93,7 +88,8 @@ def patches(x: Value, slides: Slides) -> Value:
 
 def selection(slides: Slides, like: Value) -> Value:
     """[elements, *windows, *taps]: 1 where that tap reads that element. Sizes are known, and pads not negative."""
-    spans: Any = [(s.before, s.size, s.after) for s in slides]
-    grid = np.arange(prod(map(sum, spans))).reshape([sum(span) for span in spans])
-    elements = grid[tuple(slice(before, before + size) for before, size, _ in spans)]
-    return indicator(op.Equal(constant(elements.reshape(-1, *[1] * 2 * len(slides))), _flat_positions(slides)), like)
+    elements = [0]
+    for before, size, after in cast(list[tuple[int, int, int]], [(s.before, s.size, s.after) for s in slides]):
+        elements = [row * (before + size + after) + before + at for row in elements for at in range(size)]
+    listed = integers(elements, (len(elements), *[1] * 2 * len(slides)))
+    return indicator(op.Equal(listed, _flat_positions(slides)), like)
