@@ -1,9 +1,13 @@
 """Fourier transforms. The last axis holds a real part and, if its size is 2, an imaginary one."""
 
+from typing import TypeVar
+
 from engine.build.builder import current
 from engine.build.tensors import arange, pad, reshape, shape_of
 from engine.build.value import Value, op, scalar
+from engine.errors import CannotDifferentiate
 from engine.ir.types import INT64
+from engine.rules.disputed import nan_unless
 from engine.rules.indexing.adjoints import numbered
 from engine.rules.registry import Lowering, no_gradient, rule
 
@@ -12,12 +16,37 @@ no_gradient("BlackmanWindow HammingWindow HannWindow MelWeightMatrix", "it depen
 AXIS_IS_AN_INPUT = 20
 """From this opset on."""
 
+Count = TypeVar("Count", int, Value)
+
 
 def _dft(x: Value, length: Value | None, axis: Value, **attributes: int) -> Value:
     if current().model.opset >= AXIS_IS_AN_INPUT:
         return op.DFT(x, length, axis, **attributes)
     assert axis.constant
     return op.DFT(x, length, axis=axis.constant[0], **attributes)
+
+
+def _mirrored_alike(bins: Count, n: Count) -> bool | Value:
+    """Whether runtimes make the same real signal of length `n` from that many bins.
+
+    ONNX cuts or pads them to n // 2 + 1. ONNX Runtime mirrors them all, but for the last if `n` is even.
+    """
+    excess = bins * 2 - n
+    return ((n % 2 > 0) & (excess <= 1)) | ((n % 2 < 1) & ((bins <= 1) | ((excess >= 2) & (excess <= 4))))
+
+
+def _unless_disputed(g: Value, x: Value, along: Value, n: Value) -> Value | int:
+    bins = x.shape[along.constant[0]] if along.constant else None
+    if not (isinstance(bins, int) and n.constant):
+        agreed = _mirrored_alike(reshape(op.Gather(shape_of(x), along), ()), n)
+        assert isinstance(agreed, Value)
+        return nan_unless(agreed, g)
+    if not _mirrored_alike(bins, length := n.constant[0]):
+        raise CannotDifferentiate(
+            f"runtimes disagree on a real signal of length {length} from {bins} bins; "
+            f"slice or pad its input to {length // 2 + 1} bins"
+        )
+    return 1
 
 
 @rule("DFT")
@@ -43,7 +72,8 @@ def transform(
             frequency = arange(n / 2 + 1)
             copies = ((frequency > 0) & (frequency * 2 < n)).cast(g.dtype) + 1
             back *= op.Reshape(copies, op.Where(op.Equal(arange(x.rank), along % x.rank), -1, 1))
-    return pad(back, {i: (0, size - have) for i, (size, have) in enumerate(zip(x.shape, back.shape))})
+    back = pad(back, {i: (0, size - have) for i, (size, have) in enumerate(zip(x.shape, back.shape))})
+    return back * _unless_disputed(g, x, along, n) if inverse and onesided and length else back
 
 
 @rule("STFT", wrt=(0, 2))
