@@ -6,6 +6,7 @@ from engine.build.tensors import matrix_transpose, narrow, pad, reduce_sum, resh
 from engine.build.value import Value, constant, op, scalar
 from engine.errors import CannotDifferentiate
 from engine.ir.types import FLOAT
+from engine.rules.disputed import nan_unless
 from engine.rules.registry import Lowering, rule
 
 UINT8: int = TensorProto.UINT8
@@ -50,10 +51,14 @@ def matmul_n_bits(
 
         if 0 in (packed.type.shape or ()):
             raise CannotDifferentiate("its weight is empty")
+        if groups and bits == 2:
+            raise CannotDifferentiate("with g_idx, ONNX Runtime cannot unpack 2-bit weights; use 4 bits, or no g_idx")
         if zeros and zeros.dtype == UINT8:
             width = -(-blocks // per_byte)
             listed = matrix_transpose(_codes(reshape(zeros, (N, width)), bits, g))
             zeros = narrow(reshape(listed, (N, width * per_byte)), 1, 0, blocks).cast(a.dtype)
+            if groups and bits == 4:  # ONNX Runtime then takes each of them to be 8.
+                zeros *= nan_unless(op.Equal(zeros, 8), zeros)
         codes = _codes(reshape(packed, (N, blocks, block_size // per_byte)), bits, g).cast(a.dtype)
         weight = (codes - (by_column(zeros) if zeros else 2 ** (bits - 1))) * by_column(scales)
         rows = reshape(reordered(reshape(a, (*a.shape[:-1], K))), (*a.shape[:-1], blocks * block_size))
