@@ -18,14 +18,15 @@ from engine.build.tensors import (
     shape_of,
     widened,
 )
-from engine.build.value import Value, in_forward, op, output_of
+from engine.build.value import Value, in_forward, op, output_of, scalar
 from engine.errors import CannotDifferentiate
-from engine.ir.dims import is_natural, product
+from engine.ir.dims import Dim, is_natural, product
 from engine.ir.graph import Node
 from engine.ir.shapes.windows import slides_over
 from engine.ir.types import INT64, Type
 from engine.rules.conv.general import spread
 from engine.rules.conv.windows import Slides, positions, ranked
+from engine.rules.disputed import nan_unless
 from engine.rules.indexing.adjoints import along
 from engine.rules.indexing.scatters import Elements
 from engine.rules.registry import lowering, rule
@@ -91,12 +92,27 @@ def _elements_read(slides: Slides, like: Value) -> Value:
     return prod(counts[1:], start=counts[0])
 
 
+def _whole_window(slides: Slides, like: Value) -> Value | Dim:
+    """The taps of a window, as a divisor. If it exceeds the padded input, ONNX Runtime's depends on its optimizer."""
+    divisor: Value | Dim = product(s.taps for s in slides)
+    for s in slides:
+        room = s.before + s.size + s.after - s.extent
+        if is_natural(-room - 1):
+            raise CannotDifferentiate(
+                "its window is larger than its padded input, for which no divisor is defined; "
+                "pad more, or use a smaller window"
+            )
+        if s.stride > 1 and not is_natural(room):  # At stride 1, such a window gives no output.
+            divisor = nan_unless(scalar(room, INT64) >= 0, like) * divisor
+    return divisor
+
+
 @rule("AveragePool")
-def average_pool(g: Value, y: Value, x: Value, *, node: Node, count_include_pad: int = 0) -> Value:
+def average_pool(g: Value, y: Value, x: Value, *, node: Node, count_include_pad: int = 0, ceil_mode: int = 0) -> Value:
     x, wide = ranked(x, y), widened(g)
     slides = _slides(node, x)
-    if count_include_pad and any(is_natural(s.extent - (s.before + s.size + s.after) - 1) for s in slides):
-        raise CannotDifferentiate("its window is larger than its padded input, for which no divisor is defined")
+    if count_include_pad and not ceil_mode:
+        return _over_windows(wide / _whole_window(slides, wide), slides).cast(g.dtype)
     if all(is_natural(s.after - s.overhang) and (count_include_pad or s.before == s.after == 0) for s in slides):
         return _over_windows(wide / product(s.taps for s in slides), slides).cast(g.dtype)
     share = 1 / _elements_read(slides, wide)
