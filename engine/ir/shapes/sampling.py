@@ -40,7 +40,9 @@ def resize(
     old = [x.shape[axis] for axis in axes]
     if sizes is not None:
         policy = attributes.get("keep_aspect_ratio_policy", "stretch")
-        return _resized(x, axes, entries(sizes) if policy == "stretch" else _in_proportion(old, sizes, policy))
+        if policy == "stretch":
+            return _resized(x, axes, entries(sizes))
+        return _resized(x, axes, _in_proportion(old, sizes, policy, attributes.get("axes") or axes))
     if scales is None:
         raise ValueError("it has neither scales nor sizes")
     if (factors := scales.constant) is None or len(factors) != len(axes):
@@ -57,12 +59,20 @@ def _scaled(size: Dim, scale: float) -> Dim | None:
     return size * numerator // denominator if denominator <= FINEST_SCALE else None
 
 
-def _in_proportion(old: Sequence[Any], sizes: Type, policy: str) -> list[int] | None:
+def _in_proportion(old: Sequence[Any], sizes: Type, policy: str, axes: Sequence[int]) -> list[int] | None:
+    """ONNX Runtime overlooks negative `axes` here. The sizes are unknown if that changes the outcome."""
     if sizes.constant is None or not all(isinstance(size, int) and size for size in old):
         return None
     lengths = np.array(old, np.float32)
     ratios = np.array(sizes.constant, np.float32) / lengths
-    return [int(float(size) + 0.5) for size in lengths * (ratios.min() if policy == "not_larger" else ratios.max())]
+    choose = min if policy == "not_larger" else max
+    scale, seen = choose(ratios), choose((ratio for ratio, axis in zip(ratios, axes) if axis >= 0), default=1)
+    new = [int(float(size) + 0.5) for size in lengths * scale]
+    alike = all(
+        seen == scale if axis >= 0 else size == was and (scale == 1 or size == 1)
+        for axis, size, was in zip(axes, new, old)
+    )
+    return new if alike else None
 
 
 @shape_rule("CenterCropPad")

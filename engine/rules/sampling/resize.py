@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 from engine.build.tensors import (
     arange,
@@ -19,13 +20,24 @@ from engine.ir.attributes import Attributes
 from engine.ir.dims import Dim, divide, product
 from engine.ir.graph import Node
 from engine.ir.types import FLOAT, INT32, INT64
+from engine.rules.disputed import nan_unless
 from engine.rules.indexing.adjoints import shaped, uncopy, with_size
 from engine.rules.registry import Gradients, Lowering, rule
-from engine.rules.sampling.taps import Taps, column, counting, cubic_weight, linear_taps, nearest_taps, neighbours
+from engine.rules.sampling.taps import Taps, counting, cubic_weight, linear_taps, nearest_taps, neighbours
 
 LONGEST_DENSE = 1024
 """Up to this length, a product with an axis's whole matrix is quicker than scattering each tap."""
 CROP = "tf_crop_and_resize"
+
+
+class Layout(NamedTuple):
+    """Which axes ONNX Runtime takes for an image's height and channels."""
+
+    height: int
+    channels: int
+
+
+CHANNELS_LAST, TRANSPOSED = Layout(1, 3), Layout(2, 1)
 
 
 @dataclass
@@ -52,9 +64,14 @@ def resize(
     mode: str = "nearest",
 ) -> Gradients | Lowering:
     settings, scales = node.attributes, None if sizes else scales
+    layouts = _channels_last(x, settings)
+    if sizes and _policy(settings) != "stretch":
+        _check_axes(y, settings)
+    if roi and _coordinates(settings) == CROP and mode != "nearest":
+        _check_crop(x, y, roi, scales, settings, layouts)
     if mode == "nearest":
         if x.type.shape is None or _coordinates(settings) == CROP or _may_be_skipped(scales, settings):
-            return _by_positions(g, x, settings, roi, scales, sizes), None
+            return _by_positions(g, x, settings, roi and widened(roi), scales, sizes), None
         if factors := _repeats(x, y, scales, settings):
             means = op.AveragePool(widened(g), kernel_shape=factors, strides=factors)
             return (means * product(factors)).cast(g.dtype), None
@@ -67,6 +84,11 @@ def resize(
             # An image's sides are short beside the image; a signal of unknown length may have millions of samples.
             dense = axis.old <= LONGEST_DENSE if isinstance(axis.old, int) else len(axes) > 1 and x.rank > 3
             result = (_by_matrix if dense else _by_taps)(result, axis, taps)
+        if _coordinates(settings) == CROP:
+            result = _not_extrapolated(result, x, settings, layouts, roi, scales, sizes)
+        if TRANSPOSED in layouts and not settings.get("antialias") and _may_be_skipped(scales, settings):
+            for axis in axes:  # Whether ONNX Runtime skips it is then up to its optimizer.
+                result *= nan_unless(op.Equal(axis.scale, 1) | ~op.Equal(scalar(axis.new, INT64), axis.old), result)
         return result.cast(x.dtype)
 
     return Lowering(compute)
@@ -80,10 +102,64 @@ def _policy(settings: Attributes) -> str:
     return str(settings.get("keep_aspect_ratio_policy", "stretch"))
 
 
+def _channels_last(x: Value, settings: Attributes) -> list[Layout]:
+    """How `x` may reach ONNX Runtime's antialiasing kernel for channels last. Its optimizer can undo a Transpose."""
+    if not (settings.get("antialias") or settings.get("mode") == "cubic") or x.rank != 4:
+        return []
+    transposed = (view := x.view) and tuple(view.attributes.get("perm", ())) == (0, 3, 1, 2)
+    return [CHANNELS_LAST, TRANSPOSED] if transposed else [CHANNELS_LAST]
+
+
+def _check_axes(y: Value, settings: Attributes) -> None:
+    """The shape rule gives sizes for negative axes only where runtimes agree."""
+    shape = y.type.shape
+    if any(axis < 0 and not (shape and isinstance(shape[axis], int)) for axis in settings.get("axes", ())):
+        raise CannotDifferentiate(
+            "with keep_aspect_ratio_policy, ONNX Runtime does not resize negative axes; count its axes from the front"
+        )
+
+
+def _check_crop(
+    x: Value, y: Value, roi: Value, scales: Value | None, settings: Attributes, layouts: list[Layout]
+) -> None:
+    """Refuse a crop for which ONNX Runtime is already known to depart from ONNX."""
+    listed, bounds = _listed(x, settings), roi.constant or ()
+    interleaved = any(
+        _differ(x.shape[at.height], y.shape[at.height]) and _several(x.shape[at.channels]) for at in layouts
+    )
+    skips = settings.get("antialias") or interleaved or x.shape == y.shape
+    for entry, (axis, start, end) in enumerate(zip(listed, bounds, bounds[len(listed) :])):
+        if (start, end) == (0, 1) or not (_several(x.shape[axis]) and _several(y.shape[axis])):
+            continue
+        unscaled = scales.constant and scales.constant[entry] == 1 if scales else _policy(settings) == "stretch"
+        if x.shape[axis] == y.shape[axis] and (unscaled or skips):
+            raise CannotDifferentiate(
+                f"ONNX Runtime does not crop axis {axis}, because its size stays; resize it too, or use GridSample"
+            )
+        if interleaved and not 0 <= min(start, end) <= max(start, end) <= 1:
+            raise CannotDifferentiate(
+                "ONNX Runtime misplaces extrapolation_value in an image that has, or just had, its channels last; "
+                "keep roi within 0 and 1, or use linear mode without antialias"
+            )
+
+
+def _differ(a: Dim, b: Dim) -> bool:
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def _several(size: Dim) -> bool:
+    return isinstance(size, int) and size > 1
+
+
+def _listed(x: Value, settings: Attributes) -> list[int]:
+    return [axis % x.rank for axis in settings.get("axes") or range(x.rank)]
+
+
 def _may_be_skipped(scales: Value | None, settings: Attributes) -> bool:
     """Whether a scale other than 1 may leave a size as it is.
 
-    ONNX Runtime only copies if all sizes stay; with antialiasing, it skips each axis whose size stays.
+    ONNX Runtime only copies if all sizes stay. Its antialiasing kernel, which also does cubic resizing with
+    channels last, skips each axis whose size stays.
     """
     if scales is None:
         return _policy(settings) != "stretch"
@@ -101,29 +177,37 @@ def _repeats(x: Value, y: Value, scales: Value | None, settings: Attributes) -> 
     return factors[2:] if len(factors) == x.rank and factors[:2] == [1, 1] and all(factors) else None
 
 
+def _factors(x: Value, scales: Value | None, sizes: Value | None, settings: Attributes) -> dict[int, Value]:
+    """The scale of each listed axis."""
+    listed = _listed(x, settings)
+    ratios = scales or vector([x.shape[axis] for axis in listed]).cast(FLOAT)
+    if sizes:
+        ratios = sizes.cast(FLOAT) / ratios
+        if _policy(settings) != "stretch":
+            common = reduce("ReduceMin" if _policy(settings) == "not_larger" else "ReduceMax", ratios)
+            return dict.fromkeys(listed, common)
+    return {axis: op.Gather(ratios, entry) for entry, axis in enumerate(listed)}
+
+
 def _axes(
     x: Value, y: Value, roi: Value | None, scales: Value | None, sizes: Value | None, settings: Attributes
 ) -> list[Axis]:
     """The axes that may change."""
-    listed = [axis % x.rank for axis in settings.get("axes") or range(x.rank)]
+    factors = _factors(x, scales, sizes, settings)
     stretched = sizes and _policy(settings) == "stretch"
-    ratios = scales or vector([x.shape[axis] for axis in listed]).cast(FLOAT)
-    if sizes:
-        ratios = sizes.cast(FLOAT) / ratios
     axes = []
-    for entry, index in enumerate(listed):
-        scale = op.Gather(ratios, entry)
-        if sizes and not stretched:
-            scale = reduce("ReduceMin" if _policy(settings) == "not_larger" else "ReduceMax", ratios)
+    for entry, (index, scale) in enumerate(factors.items()):
         if x.shape[index] == y.shape[index] if stretched else scale.constant == (1,):
             continue
         if _may_be_skipped(scales, settings):
             growth = op.Abs(shape_of(y) - shape_of(x))
             changed = op.Gather(growth, index) if settings.get("antialias") else reduce_sum(growth)
+            if settings.get("mode") == "cubic" and x.rank == 4 and 1 in factors:
+                changed = op.Where(op.Equal(factors[1], 1), changed, op.Gather(growth, index))
             scale = op.Where(changed > 0, scale, 1.0)
         axes.append(axis := Axis(index, x.shape[index], y.shape[index], scale.cast(x.dtype)))
         if roi and _coordinates(settings) == CROP:  # Nor does ONNX Runtime crop an axis whose scale is 1.
-            region = op.Gather(roi, [entry, entry + len(listed)]).cast(x.dtype)
+            region = op.Gather(roi, [entry, entry + len(factors)]).cast(x.dtype)
             axis.region = op.Where(op.Equal(scale, 1), constant([0, 1], x.dtype), region)
     return axes
 
@@ -143,6 +227,27 @@ def _by_positions(g: Value, x: Value, settings: Attributes, *how: Value | None) 
     if _coordinates(settings) == CROP:
         g = only_where(resized(full(shape_of(x), 1, INT32)) > 0, g)
     return uncopy(g, x, lambda positions: resized(positions.cast(INT32)))
+
+
+def _not_extrapolated(
+    result: Value,
+    x: Value,
+    settings: Attributes,
+    layouts: list[Layout],
+    roi: Value | None,
+    scales: Value | None,
+    sizes: Value | None,
+) -> Value:
+    """Whether a point on the edge lies outside is a matter of rounding, so Resize itself is asked."""
+    marks = op.Resize(
+        full(x.shape, 0, FLOAT), roi and roi.cast(FLOAT), scales, sizes, **settings | {"extrapolation_value": 1.0}
+    )
+    result = op.Where(shaped(marks, result.shape) > 0, 0.0, result)
+    for height, channels in layouts:  # With channels last, ONNX Runtime marks the wrong elements.
+        if height in (factors := _factors(x, scales, sizes, settings)):
+            planar = op.Equal(factors[height], 1) | (scalar(x.shape[channels], INT64) <= 1)
+            result *= nan_unless(planar | op.Equal(reduce_sum(marks), 0), result)
+    return result
 
 
 def _points(axis: Axis, coordinates: str) -> Value:
@@ -181,8 +286,6 @@ def _blended(axis: Axis, mode: str, settings: Attributes) -> Taps:
     taps = taps.zero_outside(axis.old) if settings.get("exclude_outside") else taps.repeating_edges(axis.old)
     if antialias or settings.get("exclude_outside"):
         taps = taps.normalized()
-    if axis.region:
-        taps = Taps(taps.indices, only_where(column((points >= 0) & (points <= axis.old - 1)), taps.weights))
     return taps
 
 

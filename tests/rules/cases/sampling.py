@@ -42,7 +42,22 @@ CASES = [
     resize(IMAGE, scales=[1, 1, 1.1, 1.2], mode="linear"),
     resize(IMAGE, scales=[1, 1, 1.1, 2], mode="linear", antialias=1),
     resize(IMAGE, scales=[1, 1, 1.1, 0.5], nearest_mode="floor"),
-    resize(IMAGE, sizes=[3, 2], axes=[2, 3], roi=[0.2, 0.1, 0.7, 0.8], mode="linear", at="tf_crop_and_resize"),
+    resize(
+        floats(1, 3, 2, 2), sizes=[4, 3], axes=[1, 2], roi=[0.2, 0.1, 0.7, 0.8], mode="cubic", at="tf_crop_and_resize"
+    ),
+    *(
+        Case(
+            "Resize",
+            IMAGE,
+            floats(4, low=-0.3, high=1.2),
+            None,
+            ints([5, 3]),
+            axes=[2, 3],
+            coordinate_transformation_mode="tf_crop_and_resize",
+            **settings,
+        )
+        for settings in ({"mode": "cubic", "antialias": 1}, {"mode": "nearest"})
+    ),
     Case("Upsample", IMAGE, fixed([1, 1, 2, 2]), mode="linear", opset=9),
     Case("Resize", IMAGE, fixed([1, 1, 1.7, 2.6]), opset=10),
     Case("Resize", IMAGE, fixed([1, 1, 0.7, 1.6]), opset=10),
