@@ -69,11 +69,13 @@ def test_extrapolation_with_channels_last(settings):
 
 
 @pytest.mark.parametrize("settings", [*FILTERS, {"mode": "linear"}], ids=str)
-def test_a_crop_that_ends_on_the_edge(settings):
-    """Rounding puts the last point outside for some of these starts."""
-    for start in np.arange(1, 10) / 10:
-        case = resize(floats(1, 2, 4, 4), sizes=[7, 6], axes=[2, 3], roi=[start, 1, 1, start], at=CROP, **settings)
-        assert outcome(case, "static") == "right"
+@pytest.mark.parametrize("end", [0, 1])
+def test_a_crop_that_rounding_carries_over_the_edge(settings, end):
+    case = resize(
+        floats(1, 1, 8, 2), sizes=[10], axes=[2], roi=[0.2, end], at=CROP, extrapolation_value=9.0, **settings
+    )
+    assert (run(*case.build("static"))["y0"][:, :, -1] == 9).all()
+    assert outcome(case, "static") == outcome(case, "run-time") == "right"
 
 
 @pytest.mark.parametrize("variant", ["static", "dynamic", "run-time"])
