@@ -93,13 +93,17 @@ def test_cubic_resizing_with_channels_last_skips_an_axis_that_keeps_its_size(var
         ({"mode": "cubic"}, 1.5, 0, "right", "right"),
     ],
 )
-def test_resizing_between_transposes(settings, scale, start, static, dynamic):
+@pytest.mark.parametrize("between", ["Identity", "Neg"])
+def test_resizing_between_transposes(settings, scale, start, static, dynamic, between):
     """ONNX Runtime's optimizer cancels the two, and so resizes with channels last."""
     case = resize(floats(1, 3, 4, 2), scales=[1, 1, 2, scale], roi=[0, 0, start, 0, 1, 1, 0.75, 1], **settings)
     for variant, expected in [("static", static), ("dynamic", dynamic)]:
         model, feeds = case.build(variant)
         for node, perm in [(model.graph.node[-3], [0, 3, 1, 2]), (model.graph.node[-1], [0, 2, 3, 1])]:
             node.CopyFrom(helper.make_node("Transpose", node.input, node.output, perm=perm))
+        first = model.graph.node[-3]
+        model.graph.node.insert(len(model.graph.node) - 2, helper.make_node(between, ["moved"], first.output))
+        first.output[0] = "moved"
         steady = np.allclose(run(model, feeds)["y0"], run(model, feeds, optimize=False)["y0"], atol=1e-5)
         assert steady == (expected == "right")
         assert expected in outcome_of(model, feeds)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
+from engine.build.builder import current
 from engine.build.tensors import (
     arange,
     full,
@@ -106,8 +107,19 @@ def _channels_last(x: Value, settings: Attributes) -> list[Layout]:
     """How `x` may reach ONNX Runtime's antialiasing kernel for channels last. Its optimizer can undo a Transpose."""
     if not (settings.get("antialias") or settings.get("mode") == "cubic") or x.rank != 4:
         return []
-    transposed = (view := x.view) and tuple(view.attributes.get("perm", ())) == (0, 3, 1, 2)
-    return [CHANNELS_LAST, TRANSPOSED] if transposed else [CHANNELS_LAST]
+    return [CHANNELS_LAST, TRANSPOSED] if _transposes_images() else [CHANNELS_LAST]
+
+
+def _transposes_images() -> bool:
+    """The optimizer moves a Transpose through many kinds of node and into called graphs, so any one may matter."""
+    builder = current()
+    if _transposes_images not in builder.memo:
+        builder.memo[_transposes_images] = any(
+            node.op == "Transpose" and len(node.attributes.get("perm") or range(4)) == 4
+            for graph in builder.model.main.family()
+            for node in graph.nodes
+        )
+    return bool(builder.memo[_transposes_images])
 
 
 def _check_axes(y: Value, settings: Attributes) -> None:
@@ -138,7 +150,7 @@ def _check_crop(
             )
         if interleaved and not 0 <= min(start, end) <= max(start, end) <= 1:
             raise CannotDifferentiate(
-                "ONNX Runtime misplaces extrapolation_value in an image that has, or just had, its channels last; "
+                "ONNX Runtime misplaces extrapolation_value in an image that has, or may have had, its channels last; "
                 "keep roi within 0 and 1, or use linear mode without antialias"
             )
 
