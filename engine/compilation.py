@@ -7,7 +7,7 @@ from engine.ir.backward import Backward
 from engine.ir.model import Model
 
 Reply = dict[str, Any]
-"""JSON data, except that each graph in it is a ModelProto, which the caller encodes."""
+"""JSON data, except that each graph in it is `Written`, which the caller encodes."""
 
 
 @dataclass

@@ -10,7 +10,9 @@ from onnx import helper, numpy_helper
 from benchmarks.zoo import Export
 from engine.compiler import autodiff
 from engine.context import Context
+from engine.formats.written import Written
 from schemas.autodiff import AutodiffOptions
+from service.jobs import map_graphs
 from tests.models.samples import Arrays, Sample
 
 
@@ -54,10 +56,14 @@ class Workload:
                 raise WrongGradientsError(f"wrong gradient for {name}")
 
 
-def differentiate(model: bytes, **options: Any) -> dict[str, Any]:
+def _reply(model: bytes, options: dict[str, Any]) -> dict[str, Any]:
     return autodiff(onnx.load_from_string(model), AutodiffOptions.model_validate(options), Context())
 
 
+def differentiate(model: bytes, **options: Any) -> dict[str, Any]:
+    return map_graphs(_reply(model, options), Written.whole)
+
+
 def compile_to_bytes(model: bytes, **options: Any) -> list[bytes]:
-    reply = differentiate(model, **options)
-    return [reply[part].SerializeToString() for part in ("fwdGraph", "bwdGraph")]
+    reply = _reply(model, options)
+    return [reply[part].binary() for part in ("fwdGraph", "bwdGraph")]

@@ -103,7 +103,7 @@ class PathFinder:
         self, sources: Names, sinks: Names, candidates: list[Step], varied: set[str], stops: Collection[str]
     ) -> Path:
         reached = varied & sinks
-        flowing, steps = reached.difference(stops), []
+        flowing, steps = reached.difference(stops) if stops else reached, []
         for step in reversed(candidates):
             node = step.node
             if flowing.isdisjoint(node.outputs):
@@ -113,7 +113,7 @@ class PathFinder:
             steps.append(step)
             for position in step.wanted:
                 reached.add(name := node.inputs[position])
-                if name not in stops:
+                if stops and name not in stops:
                     flowing.add(name)
         return Path(sources, sinks, steps, varied, reached)
 

@@ -96,7 +96,7 @@ class Step:
     def _run(self, graph: Graph, inputs: Arrays) -> list[Array]:
         if self.for_ipu:
             inputs = {name: _narrowed(name, array, graph.types[name]) for name, array in inputs.items()}
-        results = self._backend.load(write_model(self._model, graph))(inputs)
+        results = self._backend.load(write_model(self._model, graph).whole())(inputs)
         return [results[name] for name in graph.outputs]
 
     def _restored(self, name: str, array: Array) -> Array:

@@ -147,7 +147,7 @@ class _Check:
             yield self._source
         model = read_model(self._source, self._context.limits, root=self._options.fwd_graph_id)
         graph = model.graph(self._options.fwd_graph_id)
-        yield write_model(model, as_main(graph, list(fed_inputs(graph)), graph.outputs))
+        yield write_model(model, as_main(graph, list(fed_inputs(graph)), graph.outputs)).whole()
 
     def _find_point(self, given: Arrays) -> tuple[ModelProto, Arrays]:
         """A form of the model and inputs for it, on which it runs and gives numbers."""

@@ -14,6 +14,7 @@ from engine.errors import TooLarge, Unreadable
 from engine.formats import binary_form, json_form, text_form
 from engine.formats.blobs import Blob, Bytes, dump_json, from_base64
 from engine.formats.shelf import Shelf
+from engine.formats.written import Written
 from schemas.graphs import GraphFormat, WireGraph
 
 
@@ -48,21 +49,21 @@ def decode_file(content: Bytes, name: str, shelf: Shelf | None = None) -> ModelP
 
 def encode(model: ModelProto, graph_format: GraphFormat) -> dict[str, Any]:
     """A wire graph as plain JSON data."""
-    graph: dict[str, Any] = orjson.loads(b"".join(dump_json(encode_lazily(model, graph_format, Shelf()))))
+    graph: dict[str, Any] = orjson.loads(b"".join(dump_json(encode_lazily(Written(model), graph_format, Shelf()))))
     return graph
 
 
-def encode_lazily(model: ModelProto, graph_format: GraphFormat, shelf: Shelf) -> dict[str, Any]:
+def encode_lazily(model: Written, graph_format: GraphFormat, shelf: Shelf) -> dict[str, Any]:
     """A wire graph for `dump_json`, which streams the weights from the shelf."""
     if graph_format == "json":
-        return {"format": "json", "data": json_form.write(model, shelf)}
+        return {"format": "json", "data": json_form.write(model.whole(), shelf)}
     if graph_format == "text":
-        shelf.restore(model)
-        return {"format": "text", "data": text_form.write(model)}
+        shelf.restore(model.whole())
+        return {"format": "text", "data": text_form.write(model.whole())}
     return {"format": "onnx", "data": Blob(serialize(model, shelf))}
 
 
-def serialize(model: ModelProto, shelf: Shelf) -> list[Bytes]:
+def serialize(model: Written, shelf: Shelf) -> list[Bytes]:
     """The binary model, in pieces."""
     try:
         pieces = shelf.serialize(model)

@@ -13,6 +13,7 @@ from engine.formats import tensors
 from engine.formats.blobs import Bytes
 from engine.formats.codec import serialize
 from engine.formats.files import ModelFile
+from engine.formats.written import Written
 
 _ALIGNMENT = 4096
 
@@ -30,10 +31,10 @@ class Folder:
     def add(self, name: str, pieces: Iterable[Bytes]) -> None:
         self._writers[name] = partial(_write_pieces, pieces)
 
-    def add_model(self, name: str, model: ModelProto, *, copy_data_files: bool = True) -> None:
+    def add_model(self, name: str, model: Written, *, copy_data_files: bool = True) -> None:
         """Without `copy_data_files` the model takes in what it still uses, and the weights stay behind."""
         source = self._source
-        for tensor in tensors.all_tensors(model) if source.data_files else ():
+        for tensor in tensors.all_tensors(model.proto) if source.data_files else ():
             # A reference that the source did not make came with the options, and is not ours to follow.
             if (location := source.external(tensor).get("location")) in source.data_files:
                 if copy_data_files or not source.data_files[location].is_file():
@@ -43,7 +44,7 @@ class Folder:
         try:
             self.add(name, serialize(model, source.shelf))
         except TooLarge:
-            self.add(f"{name}.data", self._move_out(model, f"{name}.data"))
+            self.add(f"{name}.data", self._move_out(model.proto, f"{name}.data"))
             self.add(name, serialize(model, source.shelf))
 
     def write(self, starting: Callable[[str], None] = lambda name: None) -> list[Path]:

@@ -7,6 +7,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from engine.errors import invalid_graph, quoted
 from engine.formats import tensors, wire
 from engine.formats.blobs import Bytes
+from engine.formats.written import Written
 
 _INITIALIZERS = (ModelProto.GRAPH_FIELD_NUMBER, GraphProto.INITIALIZER_FIELD_NUMBER)
 _RAW = TensorProto.RAW_DATA_FIELD_NUMBER
@@ -48,16 +49,16 @@ class Shelf:
             if (data := self.data(tensor)) is not None:
                 tensors.fill(tensor, bytes(data))
 
-    def serialize(self, model: ModelProto) -> list[Bytes]:
+    def serialize(self, written: Written) -> list[Bytes]:
         """The whole binary model, in pieces, with no copy of what is here."""
-        skeleton = model.SerializeToString()
+        model, skeleton = written.proto, written.binary()
         held = skeleton.count(self._location.encode()) if self._views else 0
         if not held:
             return [skeleton]
         if held > sum(self.data(tensor) is not None for tensor in model.graph.initializer):
             # The compiler moved one into a called graph, where splicing does not reach.
             self.restore(model)
-            return [model.SerializeToString()]
+            return [written.binary()]
         return wire.rewrite(memoryview(skeleton), _INITIALIZERS, self._put_back)
 
     def _take(self, message: memoryview) -> list[Bytes]:

@@ -1,6 +1,6 @@
 """Just enough of protobuf's encoding to edit a message without copying its large fields."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 
@@ -66,3 +66,14 @@ def rewrite(message: memoryview, path: Sequence[int], change: Callable[[memoryvi
         pieces += field(path[0], rewrite(message[content:end], path[1:], change))
         done = end
     return [*pieces, message[done:]]
+
+
+def with_fields(message: memoryview, added: Mapping[int, Sequence[Bytes]]) -> list[Bytes]:
+    """The message in pieces, with encoded fields put where their numbers belong."""
+    pieces: list[Bytes] = []
+    for number in sorted(added):
+        later = delimited_fields(message, range(number + 1, 2**29))
+        end, _, _ = next(later, (len(message), 0, 0))
+        pieces += message[:end], *added[number]
+        message = message[end:]
+    return [*pieces, message]

@@ -20,9 +20,10 @@ class Attributes(dict[str, Any]):
 
     @cached_property
     def encoded(self) -> str | None:
-        """As fields of a node, a character for each byte. None if that is too much to keep."""
-        if sum([proto.ByteSize() for proto in self.protos]) > MOST_ENCODED:
-            return None
+        """As fields of a node, a character for each byte. None if they hold data that is large, or may be external."""
+        for proto in self.protos:
+            if proto.t.data_location or proto.HasField("sparse_tensor") or proto.ByteSize() > MOST_ENCODED:
+                return None
         return NodeProto(attribute=self.protos).SerializeToString().decode("latin-1")
 
 

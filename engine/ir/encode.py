@@ -1,9 +1,9 @@
-"""Adds nodes and declarations to a graph in bulk: protobuf parses their encoding twice as fast as it takes them singly.
+"""Nodes and declarations straight to protobuf's encoding, which is twice as fast as by way of its messages.
 
 Bytes are held as Latin-1 text here, because nothing in Python joins small pieces as fast as an f-string.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from operator import attrgetter
 
@@ -12,11 +12,10 @@ from onnx import FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
 from engine.formats.wire import as_varint
 from engine.ir.graph import Node
-from engine.ir.schema import split_op
 from engine.ir.types import Type, type_to_proto
 
 BATCH = 4096
-"""So many pieces are parsed at once. All of a large graph's would not stay in the processor's cache."""
+"""So many nodes are joined at once. All of a large graph's would not stay in the processor's cache."""
 
 
 class _Lengths(dict[int, str]):
@@ -42,48 +41,63 @@ def _utf8(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _operator(op: str) -> str:
-    domain, op_type = split_op(op)
-    return NodeProto(op_type=op_type, domain=domain or None).SerializeToString().decode("latin-1")
+    """Empty outside the default domain."""
+    return "" if "::" in op else _text(NodeProto(op_type=op))
+
+
+def _text(message: Message) -> str:
+    return message.SerializeToString().decode("latin-1")
 
 
 class EncodedTypes(dict[Type, str]):
     def __missing__(self, known: Type) -> str:
-        encoded = type_to_proto(known, attrgetter("name")).SerializeToString().decode("latin-1")
+        encoded = _text(type_to_proto(known, attrgetter("name")))
         self[known] = field = f"{_TYPE}{_LENGTHS[len(encoded)]}{encoded}"
         return field
 
 
-def _parse(into: Message, pieces: list[str]) -> None:
-    into.MergeFromString("".join(pieces).encode("latin-1"))
-    pieces.clear()
+def _joined(pieces: list[str]) -> bytes:
+    return "".join(pieces).encode("latin-1")
 
 
-def add_nodes(into: GraphProto | FunctionProto, nodes: Iterable[Node], add_other: Callable[[Node], object]) -> None:
-    """`add_other` is left the nodes that were read, that call graphs, or that hold much data."""
-    tag, pieces = _tag(into, "node"), list[str]()
+def add_nodes(
+    into: GraphProto | FunctionProto, nodes: Iterable[Node], add_other: Callable[[Node], object]
+) -> list[bytes]:
+    """Returns the last nodes still encoded. `add_other` gets those that were read, or that are not plain."""
+    tag, pieces, batches = _tag(into, "node"), list[str](), list[bytes]()
     for node in nodes:
-        if node.proto is not None or node.graphs or (fields := node.attributes.encoded) is None:
-            if pieces:
-                _parse(into, pieces)
+        if (
+            node.proto
+            or node.graphs
+            or not (op := _operator(node.op))
+            or (attributes := node.attributes.encoded) is None
+        ):
+            if pieces or batches:
+                into.MergeFromString(b"".join([*batches, _joined(pieces)]))
+                pieces, batches = [], []
             add_other(node)
             continue
-        fields += _operator(node.op)
+        wiring = ""
         for name in node.inputs:
             name = name if name.isascii() else _utf8(name)
-            fields = f"{fields}{_INPUT}{_LENGTHS[len(name)]}{name}"
+            wiring = f"{wiring}{_INPUT}{_LENGTHS[len(name)]}{name}"
         for name in node.outputs:
             name = name if name.isascii() else _utf8(name)
-            fields = f"{fields}{_OUTPUT}{_LENGTHS[len(name)]}{name}"
-        pieces.append(f"{tag}{_LENGTHS[len(fields)]}{fields}")
+            wiring = f"{wiring}{_OUTPUT}{_LENGTHS[len(name)]}{name}"
+        pieces.append(f"{tag}{_LENGTHS[len(wiring) + len(op) + len(attributes)]}{wiring}{op}{attributes}")
         if len(pieces) == BATCH:
-            _parse(into, pieces)
-    _parse(into, pieces)
+            batches.append(_joined(pieces))
+            pieces = []
+    return [*batches, _joined(pieces)]
 
 
-def add_declarations(into: GraphProto, field: str, names: Iterable[str], encoded_types: Iterable[str]) -> None:
-    tag, pieces = _tag(into, field), []
+def declarations(
+    field: str, names: Iterable[str], encoded_types: Iterable[str], whole: Mapping[str, ValueInfoProto]
+) -> bytes:
+    """A graph's inputs, outputs or value_info. Those in `whole` say more than a name and a type."""
+    tag, pieces = _tag(GraphProto, field), []
     for name, known in zip(names, encoded_types):
-        name = name if name.isascii() else _utf8(name)
-        fields = f"{_NAME}{_LENGTHS[len(name)]}{name}{known}"
-        pieces.append(f"{tag}{_LENGTHS[len(fields)]}{fields}")
-    _parse(into, pieces)
+        spelled = name if name.isascii() else _utf8(name)
+        entry = _text(whole[name]) if name in whole else f"{_NAME}{_LENGTHS[len(spelled)]}{spelled}{known}"
+        pieces.append(f"{tag}{_LENGTHS[len(entry)]}{entry}")
+    return _joined(pieces)

@@ -1,6 +1,7 @@
 """From graphs back to a ModelProto."""
 
 from collections.abc import Container, Mapping, Sequence
+from copy import copy
 
 from google.protobuf.message import Message
 from onnx import (
@@ -15,7 +16,8 @@ from onnx import (
 )
 
 from engine.errors import invalid_graph, quoted
-from engine.ir.encode import add_declarations, add_nodes
+from engine.formats.written import Written
+from engine.ir.encode import add_nodes, declarations
 from engine.ir.graph import CALLEE, Graph, Node
 from engine.ir.model import Model
 from engine.ir.schema import split_op
@@ -32,7 +34,7 @@ Scopes = tuple[tuple[Container[str], Container[str]], ...]
 """For each enclosing graph: its tensors, and those of them that the enclosing node has yet to make."""
 
 
-def write_model(model: Model, graph: Graph) -> ModelProto:
+def write_model(model: Model, graph: Graph) -> Written:
     """A model whose main graph is `graph`. One that was read keeps its metadata."""
     proto = ModelProto(producer_name="gradstitch")
     if graph.source is not None and graph.source is model.main.source:
@@ -41,14 +43,14 @@ def write_model(model: Model, graph: Graph) -> ModelProto:
         max(model.source.ir_version, LOWEST_IR_VERSION) if model.opset >= BASE_OPSET else POPART_IR_VERSION
     )
     writer = Writer(model)
-    writer.main(proto.graph, graph)
+    written = Written(proto, writer.main(proto.graph, graph))
     for function in writer.functions:  # Grows as functions that call others are written.
         writer.function(proto.functions.add(), function)
     proto.functions.reverse()
     if graph is model.main:
         proto.functions.extend(model.uncalled)
     proto.opset_import.extend(writer.imports)
-    return proto
+    return written
 
 
 class Writer:
@@ -57,7 +59,8 @@ class Writer:
         self.functions: list[Graph] = []
         self.imports = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
 
-    def main(self, proto: GraphProto, graph: Graph) -> None:
+    def main(self, proto: GraphProto, graph: Graph) -> dict[int, list[bytes]]:
+        """Returns the fields that it leaves encoded."""
         source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
         protos = source.node[:]
         if protos and [None if node.graphs else node.proto for node in graph.nodes[: len(protos)]] == protos:
@@ -72,11 +75,13 @@ class Writer:
         listable = {*graph.inputs, *(graph.initializers if self.model.source.ir_version >= 4 else ())}
         inputs = dict.fromkeys([*filter(listable.__contains__, described), *graph.inputs])
         described = {entry.name: entry for entry in source.output} | described
-        self._declare(proto, "input", list(inputs), graph, described)
-        self._declare(proto, "output", graph.outputs, graph, described)
-        self._declare(proto, "value_info", graph.annotated, graph, {})
         proto.initializer.extend(graph.initializers.values())
-        self._nodes(proto, graph, {}, ())
+        return {
+            GraphProto.INPUT_FIELD_NUMBER: [self._declare("input", list(inputs), graph, described)],
+            GraphProto.OUTPUT_FIELD_NUMBER: [self._declare("output", graph.outputs, graph, described)],
+            GraphProto.VALUE_INFO_FIELD_NUMBER: [self._declare("value_info", graph.annotated, graph, {})],
+            GraphProto.NODE_FIELD_NUMBER: self._nodes(proto, graph, {}, ()),
+        }
 
     def function(self, proto: FunctionProto, graph: Graph) -> None:
         if isinstance(graph.source, FunctionProto):
@@ -87,7 +92,7 @@ class Writer:
             proto.overload = overload
         proto.opset_import.extend(self.imports)
         proto.input.extend(graph.inputs)
-        self._nodes(proto, graph, {}, ())
+        proto.MergeFromString(b"".join(self._nodes(proto, graph, {}, ())))
         proto.output.extend(self._own_outputs(proto, graph, {}))
 
     def _subgraph(self, proto: GraphProto, graph: Graph, captured: Sequence[str], visible: Scopes) -> None:
@@ -105,7 +110,7 @@ class Writer:
             proto.initializer[-1].name = names.get(name, name)
         source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
         proto.sparse_initializer.extend(source.sparse_initializer)
-        self._nodes(proto, graph, names, visible)
+        proto.MergeFromString(b"".join(self._nodes(proto, graph, names, visible)))
         # ONNX Runtime needs the rank of a body's outputs, so where none was inferred the declared one stays.
         declared = {entry.name: entry.type for entry in source.output if graph.kind == "body"}
         for name, written in zip(graph.outputs, self._own_outputs(proto, graph, names)):
@@ -125,8 +130,10 @@ class Writer:
             unavailable.add(name)
         return outputs
 
-    def _nodes(self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
-        """Add the nodes that `proto` does not hold yet."""
+    def _nodes(
+        self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str], outer: Scopes
+    ) -> list[bytes]:
+        """Add the nodes that `proto` does not hold yet. The last ones come back encoded instead."""
 
         def add_one(node: Node) -> None:
             if node.graphs or names or node.proto is None:
@@ -134,12 +141,6 @@ class Writer:
             else:
                 proto.node.append(node.proto)
 
-        nodes = graph.nodes[len(proto.node) :]
-        if names:
-            for node in nodes:
-                add_one(node)
-        else:
-            add_nodes(proto, nodes, add_one)
         if self.model.custom_ops and (isinstance(proto, GraphProto) or self.model.source.ir_version >= 10):
             custom = [name for node in graph.nodes if node.op in self.model.custom_ops for name in node.outputs]
             for name in custom:
@@ -147,6 +148,12 @@ class Writer:
                     proto.value_info.add(
                         name=names.get(name, name), type=_type(graph.types[name], graph.kind != "main")
                     )
+        nodes = graph.nodes[len(proto.node) :]
+        if not names:
+            return add_nodes(proto, nodes, add_one)
+        for node in nodes:
+            add_one(node)
+        return []
 
     def _rewrite(self, proto: NodeProto, node: Node, graph: Graph, names: Mapping[str, str], outer: Scopes) -> None:
         if node.proto is not None:
@@ -176,14 +183,10 @@ class Writer:
                     visible,
                 )
 
-    def _declare(
-        self, proto: GraphProto, field: str, names: list[str], graph: Graph, described: Mapping[str, ValueInfoProto]
-    ) -> None:
-        types = graph.types_of(names)
-        add_declarations(proto, field, names, map(self.model.encoded_types.__getitem__, types))
-        for position, (name, known) in enumerate(zip(names, types)):
-            entry = described.get(name)
-            if entry is None:
+    def _declare(self, field: str, names: list[str], graph: Graph, described: Mapping[str, ValueInfoProto]) -> bytes:
+        types, whole = graph.types_of(names), {}
+        for name, known in zip(names, types):
+            if (entry := described.get(name)) is None:
                 if not known.dtype:
                     raise invalid_graph(
                         f"The type of {quoted([name])} is needed but cannot be inferred. It comes from a custom "
@@ -191,10 +194,10 @@ class Writer:
                         tensors=[name[:120]],
                     )
             elif entry.doc_string or entry.metadata_props or known.container or not known.dtype:
-                written = getattr(proto, field)[position]
-                written.CopyFrom(entry)
+                entry = whole[name] = copy(entry)
                 if known.dtype and not (known.container and name in graph.inputs):
-                    written.type.CopyFrom(_type(known, nested=False))
+                    entry.type.CopyFrom(_type(known, nested=False))
+        return declarations(field, names, map(self.model.encoded_types.__getitem__, types), whole)
 
 
 def _type(known: Type, nested: bool) -> TypeProto:

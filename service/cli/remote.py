@@ -12,6 +12,7 @@ from onnx import ModelProto
 from engine.errors import GradstitchError, Refused, Unavailable
 from engine.formats import Shelf, decode
 from engine.formats.codec import serialize
+from engine.formats.written import Written
 from schemas.graphs import WireGraph
 from service.jobs import Job
 from service.problems import from_problem
@@ -29,7 +30,7 @@ def run_remotely(
         fields = fields | {"graphFormat": "onnx"}
     files = {
         "options": ("options.json", orjson.dumps(fields)),
-        "fwdGraph": ("model.onnx", b"".join(serialize(model, Shelf()))),
+        "fwdGraph": ("model.onnx", b"".join(serialize(Written(model), Shelf()))),
     }
     token = settings.token.get_secret_value().strip() if settings.token else None
     headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
@@ -82,5 +83,5 @@ def _with_models(reply: Any) -> Any:
     if not isinstance(reply, dict):
         return reply
     if reply.keys() == {"format", "data"} and reply["format"] == "onnx":
-        return decode(WireGraph(**reply))
+        return Written(decode(WireGraph(**reply)))
     return {key: _with_models(value) for key, value in reply.items()}

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
-
 from engine.errors import GradstitchError
 from engine.formats import encode
 from engine.formats.files import ModelFile
 from engine.formats.folder import Folder
+from engine.formats.written import Written
 from schemas.base import Message
 from service.cli.terminal import json_text, note, progress
 from service.jobs import Job, map_graphs, new_context
@@ -23,14 +22,14 @@ from service.validation import validate
 @dataclass(frozen=True)
 class Result:
     reply: dict[str, Any]
-    """As the engine gives it, wherever it ran: graphs are ModelProtos."""
+    """As the engine gives it, wherever it ran: graphs are `Written`."""
     source: ModelFile
     options: Message
 
     @property
     def info(self) -> dict[str, Any]:
         """The reply less its graphs. Called graphs' gradients stay, so that they can be passed back."""
-        rest = {key: value for key, value in self.reply.items() if not isinstance(value, ModelProto)}
+        rest = {key: value for key, value in self.reply.items() if not isinstance(value, Written)}
         info: dict[str, Any] = map_graphs(rest, self._nested_graph)
         return info
 
@@ -40,8 +39,8 @@ class Result:
         copy_data_files = getattr(self.options, "weights", "keep") == "keep"
         for key, name in names.items():
             match self.reply.get(key):
-                case ModelProto() as model:
-                    self.source.unload_weights(model)
+                case Written() as model:
+                    self.source.unload_weights(model.proto)
                     folder.add_model(name, model, copy_data_files=copy_data_files)
                 case str(text):
                     folder.add(name, [text.encode()])
@@ -51,8 +50,8 @@ class Result:
         _warn(folder.warnings)
         return written
 
-    def _nested_graph(self, model: ModelProto) -> dict[str, Any]:
-        self.source.shelf.restore(model)
+    def _nested_graph(self, written: Written) -> dict[str, Any]:
+        self.source.shelf.restore(model := written.whole())
         return encode(model, "json")
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto
 
     from engine.context import Context
+    from engine.formats.written import Written
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ def new_context(settings: Settings, weight_bytes: Callable[["TensorProto"], memo
     return Context(settings.limits, configured_backends(settings), weight_bytes)
 
 
-def map_graphs(reply: Any, change: Callable[["ModelProto"], Any]) -> Any:
+def map_graphs(reply: Any, change: Callable[["Written"], Any]) -> Any:
     """The reply with each of its graphs changed. Graphs lie in objects, never in lists."""
-    from onnx import ModelProto
+    from engine.formats.written import Written
 
     if isinstance(reply, dict):
         return {key: map_graphs(value, change) for key, value in reply.items()}
-    return change(reply) if isinstance(reply, ModelProto) else reply
+    return change(reply) if isinstance(reply, Written) else reply

@@ -7,6 +7,7 @@ from engine.errors import Refused
 from engine.formats.files import ModelFile
 from engine.formats.folder import Folder
 from engine.formats.tensors import all_tensors
+from engine.formats.written import Written
 
 VALUES = {"w": np.arange(600, dtype=np.float32), "b": np.ones(20, np.float32), "shape": np.array([2, 300])}
 
@@ -22,7 +23,7 @@ def save(path, location=None):
 def copy(path, out, name="fwd.onnx", **options):
     source = ModelFile(path)
     folder = Folder(out, source)
-    folder.add_model(name, source.model, **options)
+    folder.add_model(name, Written(source.model), **options)
     return [written.name for written in folder.write()], folder.warnings
 
 

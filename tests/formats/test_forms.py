@@ -13,6 +13,7 @@ from engine.errors import GradstitchError, Refused, TooLarge, Unreadable
 from engine.formats import Shelf, decode, encode
 from engine.formats.blobs import Blob, dump_json
 from engine.formats.codec import decode_file, encode_lazily
+from engine.formats.written import Written
 from schemas.graphs import WireGraph
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -181,7 +182,7 @@ def test_weights_come_back_wherever_they_were_moved(graph_format, in_a_node):
     model.graph.initializer[0].name, expected["renamed"] = "renamed", expected.pop("raw")
     if in_a_node:
         model.graph.node.append(helper.make_node("Constant", [], ["c"], value=model.graph.initializer[0]))
-    back = decode(WireGraph(**json.loads(b"".join(dump_json(encode_lazily(model, graph_format, shelf))))))
+    back = decode(WireGraph(**json.loads(b"".join(dump_json(encode_lazily(Written(model), graph_format, shelf))))))
     assert values_of(back) == expected
     assert [node.attribute[0].t.raw_data for node in back.graph.node] == [expected["renamed"]] * in_a_node
 
@@ -191,7 +192,7 @@ def test_a_model_cannot_name_the_shelf():
     forged, shelf = weighty(), Shelf()
     forged.graph.initializer.append(earlier)
     model = decode_file(forged.SerializeToString(), "m.onnx", shelf)
-    assert onnx.load_from_string(b"".join(shelf.serialize(model))).graph.initializer[-1] == earlier
+    assert onnx.load_from_string(b"".join(shelf.serialize(Written(model)))).graph.initializer[-1] == earlier
 
 
 def test_a_large_initializer_of_the_wrong_size_is_refused():

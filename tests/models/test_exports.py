@@ -5,11 +5,9 @@ from pathlib import Path
 import onnx
 import pytest
 
-from engine.compiler import autodiff
-from engine.context import Context
-from schemas.autodiff import AutodiffOptions
 from tests.models.running import STRATEGIES, Pair, Session, session_options
 from tests.models.samples import Sample
+from tests.support.gradients import autodiff
 
 EXPORTS = sorted(Path(__file__).with_name("exports").glob("*.onnx"))
 KEY_BIASES = ("key.bias", "k_proj.bias")
@@ -18,7 +16,7 @@ each_export = pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.ste
 
 
 def differentiate(path, **options):
-    return autodiff(onnx.load(path), AutodiffOptions.model_validate(options), Context())
+    return autodiff(onnx.load(path), **options)
 
 
 def out_of_tolerance(sample, gradients):

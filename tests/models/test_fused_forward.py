@@ -10,10 +10,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from engine.compiler import autodiff
-from engine.context import Context
-from schemas.autodiff import AutodiffOptions
 from tests.models.running import STRATEGIES, Pair, Session, session_options
+from tests.support.gradients import autodiff
 
 MODEL = """
 <ir_version: 9, opset_import: ["": 18]>
@@ -58,7 +56,6 @@ def test_an_output_that_selects_from_a_fused_convolution(ending, strategy):
     above, below = (forward({"x": x + step * direction})["y"] for step in (1e-3, -1e-3))
     seed = random.normal(size=above.shape).astype(np.float32)
 
-    options = AutodiffOptions.model_validate({"stitchStrategy": strategy, "gradsRequired": ["x"]})
-    gradient = Pair(autodiff(model, options, Context()))({"x": x}, {"y": seed})["x"]
+    gradient = Pair(autodiff(model, stitchStrategy=strategy, gradsRequired=["x"]))({"x": x}, {"y": seed})["x"]
 
     assert np.vdot(gradient, direction) == pytest.approx(np.vdot(above - below, seed) / 2e-3, abs=5e-3)

@@ -6,6 +6,7 @@ import re
 import time
 from pathlib import Path
 
+from engine.formats.written import Written
 from schemas.autodiff import CompileOptions
 from service.jobs import Job
 
@@ -35,7 +36,7 @@ def misbehave(model, options, context):
             for _ in range(100):
                 hoard.append(b"x" * 10_000_000)
                 time.sleep(0.01)
-    return {"fwdGraph": model}
+    return {"fwdGraph": Written(model)}
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ import onnxruntime
 
 from engine import compiler
 from engine.context import Context
+from engine.formats.written import Written
 from schemas.autodiff import AutodiffOptions, StitchOptions
+from service.jobs import map_graphs
 
 STRATEGIES = ["SafeAddFwdOutputs", "AddFwdOutputs", "RecomputeMinimal", "RecomputeAllNonInputs"]
 
@@ -17,15 +19,19 @@ def parse(text, opset=18):
     return onnx.parser.parse_model(text if text.lstrip().startswith("<") else header + text)
 
 
+def with_models(reply):
+    return map_graphs(reply, Written.whole)
+
+
 def autodiff(model, **options):
     """The reply, with ModelProtos for graphs. Options are spelled as on the wire."""
     model = parse(model) if isinstance(model, str) else onnx.load_from_string(model.SerializeToString())
-    return compiler.autodiff(model, AutodiffOptions.model_validate(options), Context())
+    return with_models(compiler.autodiff(model, AutodiffOptions.model_validate(options), Context()))
 
 
 def stitch(reply, **options):
     request = StitchOptions.model_validate({"bwdGraphInfo": reply["bwdGraphInfo"], **options})
-    return compiler.stitch(reply["fwdGraph"], reply["bwdGraph"], request, Context())
+    return with_models(compiler.stitch(reply["fwdGraph"], reply["bwdGraph"], request, Context()))
 
 
 def session(model, *, optimize=True, threads=1):

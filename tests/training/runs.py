@@ -9,7 +9,7 @@ import onnx
 from engine.context import Context
 from engine.training.step import train_step
 from schemas.training import TrainStepOptions
-from tests.support.gradients import parse, session
+from tests.support.gradients import parse, session, with_models
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STEPS = 20
@@ -60,7 +60,7 @@ RUNS = {
 def compile_step(model, trained, loss=SQUARES, optimizer=SGD, **options):
     model = parse(model) if isinstance(model, str) else onnx.load_from_string(model.SerializeToString())
     request = {"gradsRequired": trained, "loss": loss, "optimizer": optimizer, **options}
-    return train_step(model, TrainStepOptions.model_validate(request), Context())
+    return with_models(train_step(model, TrainStepOptions.model_validate(request), Context()))
 
 
 def train(reply, batches, state=None):

@@ -113,7 +113,7 @@ def _summary(reply: dict[str, Any], written: list[Path]) -> dict[str, str | None
         return quoted(names, most=3) or "none"
 
     info = reply["bwdGraphInfo"]
-    forward, backward = (len(reply[key].graph.node) for key in ("fwdGraph", "bwdGraph"))
+    forward, backward = (reply[key].node_count() for key in ("fwdGraph", "bwdGraph"))
     return {
         "gradients of": tensors(info["expectedOutputs"], "FwdGrad"),
         "from those of": tensors(info["expectedInputs"], "FwdGrad"),

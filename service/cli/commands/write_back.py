@@ -31,6 +31,7 @@ def command(
 
     from engine.formats.files import ModelFile
     from engine.formats.folder import Folder
+    from engine.formats.written import Written
     from engine.training.write_back import write_back
     from service.settings import Settings
 
@@ -42,7 +43,7 @@ def command(
     source = ModelFile(model)
     names = write_back(source.model, values, Settings.from_environment().limits)
     folder = Folder(out.parent, source)
-    folder.add_model(out.name, source.model)
+    folder.add_model(out.name, Written(source.model))
     folder.write()
     for warning in folder.warnings:
         note(f"warning: {warning}")
