@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import Message
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, TensorProto, TypeProto
 
 from engine.errors import Unreadable, quoted
 from engine.formats.binary_form import too_deep
@@ -22,6 +22,7 @@ from engine.formats.shelf import Shelf
 Convert = Callable[[Any], Any]
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
+_BRIEF_KINDS = frozenset({AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT})
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -42,9 +43,16 @@ def write(model: ModelProto, shelf: Shelf) -> dict[str, Any]:
             written["raw_data"] = Blob([data])
         return written
 
+    def often_repeated(source: TypeProto | AttributeProto) -> dict[str, Any]:
+        if isinstance(source, AttributeProto) and source.type not in _BRIEF_KINDS:
+            return message(source)
+        if (written := seen.get(key := (type(source), source.SerializeToString()))) is None:
+            written = seen[key] = message(source)
+        return written
+
     def plan(field: Any) -> tuple[str, Convert]:
         if field.type == Field.TYPE_MESSAGE:
-            convert: Convert = tensor if field.message_type is TensorProto.DESCRIPTOR else message
+            convert = special.get(field.message_type.name, message)
         else:
             convert = _scalar_writer(field)
         if field.is_repeated:
@@ -52,7 +60,9 @@ def write(model: ModelProto, shelf: Shelf) -> dict[str, Any]:
         plans[field] = field.name, convert
         return plans[field]
 
+    special: dict[str, Convert] = {"TensorProto": tensor, "TypeProto": often_repeated, "AttributeProto": often_repeated}
     plans: dict[Any, tuple[str, Convert]] = {}
+    seen: dict[object, dict[str, Any]] = {}
     return message(model)
 
 
