@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from contextlib import nullcontext
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import httpx
@@ -19,6 +19,7 @@ from benchmarks.zoo import CACHE, EXPORTERS, FAMILIES, HELD_OUT, Export
 
 SECTIONS = ("compile", "http", "step", "latency", "scaling")
 MODELS = (*FAMILIES, *HELD_OUT)
+PACKAGES = ("onnx", "onnxruntime", "torch", "onnx-ad")
 SHAPES = ("static", "dynamic")
 
 
@@ -72,7 +73,8 @@ def main() -> None:
     exports = [
         Export(name, "bench", args.exporter, shapes == "dynamic") for name in args.models for shapes in args.shapes
     ]
-    packages = ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "torch", "onnx-ad"))
+    installed = {package.name: package.version for package in distributions()}
+    packages = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     machine = f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     print(f"{machine}, {packages}; the {args.exporter} exporter.\n")
     with product.connection() if sections & {"http", "latency"} else nullcontext() as client:

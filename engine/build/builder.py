@@ -9,7 +9,9 @@ from copy import copy
 from functools import lru_cache
 from typing import Any, Literal
 
-from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
+from onnx import AttributeProto
+
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes
 from engine.ir.graph import Graph, Node, live_nodes, outputs_of
 from engine.ir.inference import tensor_of
 from engine.ir.model import Model
@@ -174,20 +176,28 @@ class Builder:
 
 
 def constant_attributes(known: Type) -> Attributes:
-    if known.dtype == INT64 and known.shape is not None and len(known.shape) == 1 and known.value:
-        return shared_attributes(value_ints=known.value)
-    return tensor_attributes(known)
+    elements, shape = known.value, known.shape
+    if known.dtype == INT64 and elements and shape is not None and len(shape) == 1:
+        return Attributes(
+            [AttributeProto(name="value_ints", type=AttributeProto.INTS, ints=elements)], value_ints=elements
+        )
+    return number_attributes(known) if elements and len(elements) == 1 else _tensor_attributes(known)
 
 
-def tensor_attributes(known: Type) -> Attributes:
-    """A constant as the attribute `value`: one object for equal constants, so that their nodes can be merged."""
-    return _tensor_attributes(known, "" if known.dtype == INT64 else repr(known.value))
+def number_attributes(known: Type) -> Attributes:
+    """One element as the attribute `value`: one object for equal ones, so that their nodes can be merged."""
+    return _number_attributes(known, repr(known.value))
 
 
 @lru_cache(maxsize=1024)
-def _tensor_attributes(known: Type, spelling: str) -> Attributes:
+def _number_attributes(known: Type, spelling: str) -> Attributes:
     """`spelling` tells 0.0 from -0.0, which compare equal."""
-    return make_attributes(value=tensor_of(known))
+    return _tensor_attributes(known)
+
+
+def _tensor_attributes(known: Type) -> Attributes:
+    tensor = tensor_of(known)
+    return Attributes([AttributeProto(name="value", type=AttributeProto.TENSOR, t=tensor)], value=tensor)
 
 
 def constant_node(name: str, known: Type, graph: Graph, producer: Node | None) -> Node | None:

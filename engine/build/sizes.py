@@ -24,7 +24,7 @@ OPERATORS: dict[object, str] = {divide: "Div", minimum: "Min", maximum: "Max"}
 
 def size_vector(builder: Builder, dims: tuple[Dim, ...]) -> str:
     if (name := builder.vectors.get(dims)) is None:
-        if all(isinstance(dim, int) for dim in dims):
+        if Sym not in map(type, dims):
             name = builder.constant(Type(INT64, (len(dims),), dims))
         elif builder.parent and all(_is_known(builder.parent, dim) for dim in dims):
             name = size_vector(builder.parent, dims)

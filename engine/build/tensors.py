@@ -1,9 +1,8 @@
 """The operations that most rules need. Each adds no node where none is called for, and hides opset differences."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
-from engine.build.builder import RESHAPES, current, tensor_attributes
+from engine.build.builder import RESHAPES, current, number_attributes
 from engine.build.sizes import size_vector
 from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, vector
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, shared_attributes
@@ -32,7 +31,7 @@ def full(sizes: Sequence[Dim] | Value, number: float, dtype: int) -> Value:
         return op.Expand(scalar(number, dtype), sizes)
     listed = sizes if isinstance(sizes, Value) else vector(sizes)
     return named(
-        current().emit("ConstantOfShape", (listed.name,), tensor_attributes(Type(dtype, (1,), (number,)))).outputs[0]
+        current().emit("ConstantOfShape", (listed.name,), number_attributes(Type(dtype, (1,), (number,)))).outputs[0]
     )
 
 
@@ -75,21 +74,23 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
         known = builder.types[name := source.inputs[0]]
         if known.shape == target:
             return Value(name, known)
-    sizes, attributes, result = _reshaping(known.dtype, known.shape, target)
-    results = [result] if known.value is None else []
+    sizes, attributes = _reshaping(known.shape, target)
+    results = [Type(known.dtype, target)] if known.value is None else []
     name = builder.emit("Reshape", (name, size_vector(builder, sizes)), attributes, 1, results).outputs[0]
     return Value(name, builder.types[name])
 
 
-@lru_cache(maxsize=1024)
-def _reshaping(dtype: int, shape: Shape | None, target: Shape) -> tuple[Shape, Attributes, Type]:
+def _reshaping(shape: Shape | None, target: Shape) -> tuple[Shape, Attributes]:
     """Reshape can fill in one size, or copy sizes from its input: no arithmetic is needed then."""
     symbolic = [axis for axis, dim in enumerate(target) if not isinstance(dim, int)]
-    copied = all((shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic)
-    if 0 in target or (len(symbolic) > 1 and not copied):
-        return target, shared_attributes(allowzero=1), Type(dtype, target)
-    filler = -1 if len(symbolic) == 1 else 0
-    return tuple(dim if isinstance(dim, int) else filler for dim in target), NO_ATTRIBUTES, Type(dtype, target)
+    if 0 not in target:
+        if not symbolic:
+            return target, NO_ATTRIBUTES
+        if len(symbolic) == 1:
+            return (*target[: symbolic[0]], -1, *target[symbolic[0] + 1 :]), NO_ATTRIBUTES
+        if all((shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic):
+            return tuple([dim if isinstance(dim, int) else 0 for dim in target]), NO_ATTRIBUTES
+    return target, shared_attributes(allowzero=1)
 
 
 def flatten(x: Value, axis: int = 1) -> Value:

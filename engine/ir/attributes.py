@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
+from math import prod
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto, helper
 
-MOST_ENCODED = 8192
+MOST_ENCODED = 1024
+"""In elements of a tensor."""
 
 
 class Attributes(dict[str, Any]):
@@ -14,22 +16,30 @@ class Attributes(dict[str, Any]):
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
-    def __init__(self, protos: Iterable[AttributeProto] = ()) -> None:
+    def __init__(self, protos: Iterable[AttributeProto] = (), **values: Any) -> None:
+        """`values` saves decoding them, for a caller that has just made `protos`."""
         self.protos = list(protos)
-        super().__init__({proto.name: _decode(helper.get_attribute_value(proto)) for proto in self.protos})
+        super().__init__(values or {proto.name: _decode(proto) for proto in self.protos})
 
     @cached_property
     def encoded(self) -> str | None:
         """As fields of a node, a character for each byte. None if they hold data that is large, or may be external."""
-        for proto in self.protos:
-            if proto.t.data_location or proto.HasField("sparse_tensor") or proto.ByteSize() > MOST_ENCODED:
+        for value in self.values():
+            if type(value) is SparseTensorProto or (
+                type(value) is TensorProto and (value.data_location or prod(value.dims[:]) > MOST_ENCODED)
+            ):
                 return None
         return NodeProto(attribute=self.protos).SerializeToString().decode("latin-1")
 
 
-def _decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(map(_decode, value))
+def _decode(proto: AttributeProto) -> Any:
+    if proto.type == AttributeProto.INTS:  # The commonest list by far.
+        return tuple(proto.ints[:])
+    value = helper.get_attribute_value(proto)
+    return tuple(map(_as_text, value)) if isinstance(value, list) else _as_text(value)
+
+
+def _as_text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
