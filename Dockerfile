@@ -1,4 +1,4 @@
-ARG PYTHON=python:3.11-slim-bookworm
+ARG PYTHON=python:3.14-slim-bookworm
 
 FROM ${PYTHON} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

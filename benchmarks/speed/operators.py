@@ -14,6 +14,7 @@ from benchmarks.speed.workload import Workload, differentiate
 from tests.models.running import Pair, Session, session_options
 
 SHOWN = 14
+PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Conv", "FusedConv", "ConvTranspose"})
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,16 @@ def report(workload: Workload, repeats: int) -> str:
             pair(workload.feeds, workload.sample.seeds)
         sessions = {"plain forward": plain, "stitched forward": pair.forward, "backward": pair.backward}
         graphs = {title: _kernels(session) for title, session in sessions.items()}
-    return "\n".join([f"### Profile of {workload.export}\n", _by_operator(graphs), _by_shape(graphs["backward"])])
+    parts = _floor(graphs), _by_operator(graphs), _by_shape(graphs["backward"])
+    return "\n".join([f"### Profile of {workload.export}\n", *parts])
+
+
+def _floor(graphs: dict[str, list[Kernel]]) -> str:
+    forward = sum(kernel.milliseconds for kernel in graphs["plain forward"])
+    step = [*graphs["stitched forward"], *graphs["backward"]]
+    whole = sum(kernel.milliseconds for kernel in step) / forward
+    products = sum(kernel.milliseconds for kernel in step if kernel.operator in PRODUCTS) / forward
+    return f"Of the step's {whole:.2f} forward passes, matrix products and convolutions take {products:.2f}.\n"
 
 
 def _kernels(session: Session) -> list[Kernel]:
