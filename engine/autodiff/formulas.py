@@ -13,6 +13,7 @@ from engine.rules.patterns import EITHER, FORMULAS, Formula, Pattern
 
 COMMUTATIVE = frozenset({"Add", "Mul"})
 NUMBER = "#"
+"""Stands for the operator behind a small constant."""
 PRECISION = {FLOAT16: 1e-3, BFLOAT16: 8e-3}
 """How closely a constant must match. In other types, as closely as a float allows."""
 
@@ -59,7 +60,7 @@ class FormulaFinder:
         if self._types[name].value is not None:
             return NUMBER
         node = self._producers.get(name)
-        while node and node.op in ("Identity", "Cast") and changes_nothing(node, self._types):
+        while node and changes_nothing(node, self._types):
             node = self._producers.get(node.inputs[0])
         return node.op if node else ""
 
@@ -86,7 +87,7 @@ class FormulaFinder:
         if pattern.op == EITHER:
             return self._tensor(pattern.operands[0], name, so_far) or self._tensor(pattern.operands[1], name, so_far)
         node = self._producers.get(name)
-        while node and node.op in ("Identity", "Cast") and changes_nothing(node, self._types):
+        while node and changes_nothing(node, self._types):
             inside += (name,)
             node = self._producers.get(name := node.inputs[0])
         if pattern.name in names:

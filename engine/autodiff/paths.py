@@ -103,7 +103,8 @@ class PathFinder:
         self, sources: Names, sinks: Names, candidates: list[Step], varied: set[str], stops: Collection[str]
     ) -> Path:
         reached = varied & sinks
-        flowing, steps = reached.difference(stops) if stops else reached, []
+        flowing = reached.difference(stops) if stops else reached  # With no stops, one set serves as both.
+        steps = []
         for step in reversed(candidates):
             node = step.node
             if flowing.isdisjoint(node.outputs):

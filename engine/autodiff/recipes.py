@@ -68,7 +68,7 @@ class Recipes:
         if type(known) is Recipe:
             return self._follow(known, (*tensors, *known.constants))
         merged_before = len(builder.merged)
-        contributions = rule(node, g, purpose)
+        contributions = list(rule(node, g, purpose))
         # If something that the rule built happens to be one of its own arguments, the two cannot be told apart.
         merged = builder.merged[merged_before:]
         if not any(name in tensors for node in merged for name in node.outputs):

@@ -21,6 +21,7 @@ def recompute(
 
     It starts from the inputs that stay, the forward graph's inputs and weights, and `saved`. A random
     draw is never repeated, so it stays or becomes an input too: those are returned, for the caller to save.
+    A caller that has the forward graph's `producers` at hand passes them.
     """
     if not names:
         return []
