@@ -1,11 +1,13 @@
 """Gradients of convolutions that filter each channel on its own."""
 
-from engine.build.tensors import END, concat, flatten, move_axis, pad, reshape
+from engine.build.tensors import END, concat, flatten, move_axis, pad, reshape, split
 from engine.build.value import Value, op, typed
 from engine.ir.dims import product
 from engine.ir.shapes.windows import Slide
 from engine.ir.types import Shape, Type
 from engine.rules.conv.windows import Slides, batch_last, padded, selection, shifted
+
+MAX_PHASES = 8
 
 
 def spread_banded(g: Value, w: Value, slides: Slides) -> Value:
@@ -30,20 +32,28 @@ def correlate_rows(x: Value, g: Value, slides: Slides) -> Value:
     kernel = pad(reshape(batch_last(g), (channels, 1, down.count, width)), {3: (0, (down.stride - 1) * width)})
     kernel = reshape(kernel, (channels, 1, down.count * down.stride, width))
     height = down.count * down.stride + down.extent - 1
-    x = padded(batch_last(x), [down._replace(after=height - down.before - down.size), *across], 1)
-    columns = [op.Conv(part, kernel, group=channels) for part in _columns(x, across, (1, channels, height, width))]
+    down = down._replace(after=height - down.before - down.size)
+    parts = _columns(batch_last(x), down, across, (1, channels, height, width))
+    columns = [op.Conv(part, kernel, group=channels) for part in parts]
     totals = concat(columns, 3)
     if down.dilation > 1:
         totals = op.Slice(totals, [0], [END], [2], [down.dilation])
     return reshape(totals, (channels, 1, *[s.taps for s in slides]))
 
 
-def _columns(x: Value, across: Slides, shape: Shape) -> list[Value]:
+def _columns(x: Value, down: Slide, across: Slides, shape: Shape) -> list[Value]:
     """What each column of the kernel reads of [channels, height, *widths, batch], in `shape`."""
-    match across, x.shape:
-        case [Slide(stride=1, extent=int(extent)) as slide], (_, _, width, batch) if extent > 1:
-            # Each is one run of a row, so one Reshape serves all.
-            rows = reshape(x, (*shape[:3], width * batch))
-            bounds = [(at * batch, (at + 1 - extent) * batch or END) for at in range(0, extent, slide.dilation)]
-            return [typed(Type(x.dtype, shape), "Slice", rows, [start], [end], [3]) for start, end in bounds]
-    return [reshape(part, shape) for part in shifted(x, across, 2)]
+    match across:
+        case [Slide(extent=int(extent)) as slide] if extent > 1 and slide.stride <= MAX_PHASES:
+            # Once the pixels are dealt out by their remainder, each column is one run of a row: no stride is left.
+            batch, stride = x.shape[-1], slide.stride
+            spare = (extent - 1) // stride
+            length = slide.count + spare
+            x = padded(x, [down, slide._replace(after=length * stride - slide.before - slide.size)], 1)
+            dealt = split(reshape(x, (*shape[1:3], length, stride, batch)), [1] * stride, 3) if stride > 1 else [x]
+            rows = [reshape(phase, (*shape[:3], length * batch)) for phase in dealt]
+            return [
+                typed(Type(x.dtype, shape), "Slice", rows[phase], [at * batch], [(at - spare) * batch or END], [3])
+                for at, phase in (divmod(offset, stride) for offset in range(0, extent, slide.dilation))
+            ]
+    return [reshape(part, shape) for part in shifted(padded(x, [down, *across], 1), across, 2)]
