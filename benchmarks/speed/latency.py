@@ -31,7 +31,7 @@ def report(client: httpx.Client, large: Export, repeats: int) -> str:
             f"`gradstitch autodiff`, {label}": partial(autodiff, tiny_path),
             f"`gradstitch autodiff`, {large.name} with {megabytes:.0f} MB of weights": partial(autodiff, large.path),
         }
-        races = [(calls, race(calls, 10 * repeats)), (commands, race(commands, repeats))]
+        races = [(calls, race(calls, 100 * repeats)), (commands, race(commands, repeats))]
     lines = [
         [job, result.failures.get(job) or figure(result.seconds[job] * 1e3)] for jobs, result in races for job in jobs
     ]
