@@ -95,10 +95,7 @@ def _reshaping(shape: Shape | None, target: Shape) -> tuple[Shape, Attributes]:
 
 def flatten(x: Value, axis: int = 1) -> Value:
     """A matrix whose rows span the axes before `axis`. Unlike `reshape` it needs no sizes."""
-    shape = x.shape
-    if len(shape) == 2 and axis == 1:
-        return x
-    return _rearranged("Flatten", x, shared_attributes(axis=axis), (product(shape[:axis]), product(shape[axis:])))
+    return x if x.rank == 2 and axis == 1 else op.Flatten(x, axis=axis)
 
 
 def _rearranged(op_type: str, x: Value, attributes: Attributes, shape: Shape) -> Value:

@@ -102,7 +102,7 @@ class Inference:
 def tensor_of(constant: Type) -> TensorProto:
     """The tensor that a type with a constant value describes."""
     shape: Any = constant.shape
-    if constant.dtype == INT64:
-        return TensorProto(data_type=INT64, dims=shape, int64_data=constant.value)
+    if constant.dtype == INT64:  # The commonest by far. These are the bytes that `from_array` takes longer to give.
+        return TensorProto(data_type=INT64, dims=shape, raw_data=np.array(constant.value, "<i8").tobytes())
     array = np.array(constant.value, helper.tensor_dtype_to_np_dtype(constant.dtype))
     return numpy_helper.from_array(array.reshape(shape))

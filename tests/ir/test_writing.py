@@ -7,10 +7,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from engine import compiler
 from engine.context import Context
+from engine.errors import Refused
 from engine.formats.tensors import all_tensors, point_to, reference
 from engine.ir.encode import BATCH
 from schemas.autodiff import AutodiffOptions
-from tests.support.gradients import assert_close, finite_differences, random_seeds, run, run_pair, with_models
+from tests.support.gradients import assert_close, autodiff, finite_differences, random_seeds, run, run_pair, with_models
 
 PARTS = ["fwdGraph", "bwdGraph", "jointGraph"]
 
@@ -68,3 +69,16 @@ def test_a_constant_that_is_external_stays_in_sight():
     assert_canonical(reply)
     nodes = reply["bwdGraph"].whole().graph.node
     assert [node.op_type for node in nodes] == ["Constant", *["Neg"] * (BATCH + 1), "Mul", *["Neg"] * (BATCH + 1)]
+
+
+def test_a_gradient_that_no_tensor_could_hold_is_refused():
+    model = f"g (float[{2**40}, 16, {2**20}, {2**20}] x, float[16, 16, 3, 3] w) => (y) {{ y = Conv(x, w) }}"
+    with pytest.raises(Refused, match="no tensor can be"):
+        autodiff(model)
+
+
+def test_an_empty_constant_for_an_ipu_has_raw_data():
+    """Without it, older releases of PopART read the first of its listed elements."""
+    model = "g (float[1] x) => (y) { s = Constant<value = int64[0] {}>()  t = Reshape(x, s)  y = Sin(t) }"
+    tensors = all_tensors(autodiff(model, target="ipu")["fwdGraph"])
+    assert [tensor.HasField("raw_data") for tensor in tensors if tensor.dims == [0]] == [True]
