@@ -13,7 +13,7 @@ from engine.build.builder import VIEWS, Builder
 from engine.build.value import Value
 from engine.ir.attributes import Attributes
 from engine.ir.dims import Dim, Sym
-from engine.ir.graph import Node
+from engine.ir.graph import Node, outputs_of
 from engine.ir.types import Type
 from engine.rules.registry import Placed
 
@@ -71,7 +71,7 @@ class Recipes:
         contributions = list(rule(node, g, purpose))
         # If something that the rule built happens to be one of its own arguments, the two cannot be told apart.
         merged = builder.merged[merged_before:]
-        if not any(name in tensors for node in merged for name in node.outputs):
+        if not any(name in tensors for name in outputs_of(merged)):
             self._known[key] = Precedent(tensors, contributions, builder.finite)
         return contributions
 
@@ -126,7 +126,7 @@ class _Recording:
         except Unrepeatable:
             return None
         type_of = self.builder.type_of
-        made = [*self.constants, *[name for node in self.nodes for name in node.outputs]]
+        made = [*self.constants, *outputs_of(self.nodes)]
         if _has_new_sizes([*map(type_of, made), *[Type(0, place) for *_, place in parts]], map(type_of, tensors)):
             return None
         number = {name: index for index, name in enumerate([*tensors, *made])}.__getitem__

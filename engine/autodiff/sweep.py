@@ -140,11 +140,7 @@ class Sweep:
 
 
 def _apply(rule: Rule, node: Node, g: list[Value | None], inputs: list[Value | None]) -> object:
-    keywords = {}
-    if rule.keywords:
-        keywords = {name: value for name, value in node.attributes.items() if name in rule.keywords}
-        if "node" in rule.keywords:
-            keywords["node"] = node
+    keywords = rule.keywords_for(node)
     if rule.all_outputs:
         return rule.function(g, [named(name) if name else None for name in node.outputs], *inputs, **keywords)
     if len(g) > 1 and any(g[1:]):

@@ -14,7 +14,7 @@ import numpy as np
 from engine.backends.step import Arrays, fed_inputs, sizes_in
 from engine.backends.tensors import Array, numpy_type
 from engine.cost.flat import Flat
-from engine.cost.sizes import Dimensions, Sizer, size_in_bytes
+from engine.cost.sizes import Dimensions, Sizer, label_of, size_in_bytes
 from engine.errors import Refused
 from engine.ir.dims import Sym
 from engine.ir.graph import Graph, Node
@@ -78,7 +78,7 @@ def _choose_sizes(graph: Graph, fixed: Mapping[str, int], sizing: _Sizing) -> di
             if isinstance(dim, Sym):
                 is_image = axis >= 2 and len(known.shape or ()) >= 4
                 factor = sizing.image if is_image else sizing.inner if axis else 1
-                factors.setdefault(dim.name or f"{name}:{axis}", factor)
+                factors.setdefault(label_of(dim, name, axis), factor)
     sizes = dict(fixed)
     primes = (n for n in count(3) if all(n % divisor for divisor in range(2, n)))
 

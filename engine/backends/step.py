@@ -10,6 +10,7 @@ import numpy as np
 from engine.backends.interface import Backend
 from engine.backends.tensors import Array, numpy_type
 from engine.compilation import Compilation
+from engine.cost.sizes import label_of
 from engine.cost.step import StepCost
 from engine.errors import Refused, quoted
 from engine.ir.dims import Sym
@@ -43,7 +44,7 @@ def as_main(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Grap
 def sizes_in(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, int]:
     """The `dims` that these inputs have."""
     return {
-        dim.name or f"{name}:{axis}": size
+        label_of(dim, name, axis): size
         for name, array in inputs.items()
         for axis, (dim, size) in enumerate(zip(graph.types[name].shape or (), array.shape))
         if isinstance(dim, Sym)

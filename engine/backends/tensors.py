@@ -14,13 +14,13 @@ from pydantic import ValidationError
 
 from engine.errors import Refused, quoted
 from engine.formats.blobs import from_base64
+from engine.formats.json_form import NOT_FINITE
 from engine.ir.dims import Sym
 from engine.ir.types import Type, dtype_name
 from schemas.execute import TensorFormat, WireTensor
 
 Array = NDArray[Any]
 
-_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _ELEMENTS: dict[str, tuple[type, ...]] = {"b": (bool, int), "i": (int,), "u": (int,), "O": (str,)}
 
 
@@ -97,7 +97,7 @@ def _from_elements(data: Any, dtype: np.dtype[Any]) -> Array:
     for item in flat:
         if isinstance(item, list):
             raise ValueError("its rows differ in length")
-        if type(item) not in (allowed or (float, int)) and (allowed or item not in _NOT_FINITE.values()):
+        if type(item) not in (allowed or (float, int)) and (allowed or item not in NOT_FINITE.values()):
             raise ValueError(f"it holds {str(item)[:40]!r}")
     try:
         with np.errstate(over="raise"):
@@ -126,5 +126,5 @@ def write_tensor(name: str, array: Any, form: TensorFormat) -> dict[str, Any]:
         return described | {"base64": base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()}
     data = array.ravel().tolist()
     if array.dtype.kind in "fV" and not np.isfinite(array).all():
-        data = [item if isfinite(item) else _NOT_FINITE[str(item)] for item in data]
+        data = [item if isfinite(item) else NOT_FINITE[str(item)] for item in data]
     return described | {"data": data}

@@ -6,7 +6,6 @@ a rule that needs a tensor's shape never causes the tensor to be saved.
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from itertools import chain
 from typing import cast
 
 from engine.build.builder import Builder
@@ -93,8 +92,9 @@ class _Index:
         if not builder.parent:
             # A Loop that made no trip does not know its other sizes either, so only named sizes are believed.
             given = [(name, known) for name, known in given if all(map(is_named, known.shape or ()))]
-        forward = {} if builder.parent else builder.forward.types
-        self.pending: Iterator[tuple[str, Type]] = chain(given, zip([*forward], [*forward.values()]))
+        self.pending: Iterator[tuple[str, Type]] = iter(
+            given if builder.parent else [*given, *builder.forward.types.items()]
+        )
 
     def find(self, size: Sym, tensors: Iterable[tuple[str, Type]]) -> Source | None:
         for name, known in tensors if size not in self.sources else ():
@@ -116,8 +116,7 @@ def _source(builder: Builder, size: Sym) -> Source | None:
 
     def new_tensors() -> Iterator[tuple[str, Type]]:
         nodes, index.nodes_seen = builder.nodes[index.nodes_seen :], len(builder.nodes)
-        names = [*outputs_of(nodes)]
-        return zip(names, [*map(builder.type_of, names)])
+        return iter([(name, builder.types[name]) for name in outputs_of(nodes)])
 
     if found := index.find(size, index.pending):
         return found

@@ -75,9 +75,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
         if known.shape == target:
             return Value(name, known)
     sizes, attributes = _reshaping(known.shape, target)
-    results = [Type(known.dtype, target)] if known.value is None else []
-    name = builder.emit("Reshape", (name, size_vector(builder, sizes)), attributes, 1, results).outputs[0]
-    return Value(name, builder.types[name])
+    return _rearranged("Reshape", (name, size_vector(builder, sizes)), attributes, known, target)
 
 
 def _reshaping(shape: Shape | None, target: Shape) -> tuple[Shape, Attributes]:
@@ -98,10 +96,11 @@ def flatten(x: Value, axis: int = 1) -> Value:
     return x if x.rank == 2 and axis == 1 else op.Flatten(x, axis=axis)
 
 
-def _rearranged(op_type: str, x: Value, attributes: Attributes, shape: Shape) -> Value:
+def _rearranged(op_type: str, inputs: tuple[str, ...], attributes: Attributes, source: Type, shape: Shape) -> Value:
+    """The elements of the first input in `shape`. Inference is needed only to follow their values."""
     builder = current()
-    results = [Type(x.type.dtype, shape)] if x.type.value is None else []
-    name = builder.emit(op_type, (x.name,), attributes, 1, results).outputs[0]
+    results = [Type(source.dtype, shape)] if source.value is None else []
+    name = builder.emit(op_type, inputs, attributes, 1, results).outputs[0]
     return Value(name, builder.types[name])
 
 
@@ -126,7 +125,7 @@ def transpose(x: Value, perm: Iterable[int]) -> Value:
     moved = [axis for axis in order if shape[axis] != 1] if 1 in shape else [*order]
     if moved == sorted(moved):
         return reshape(x, result)
-    return _rearranged("Transpose", x, shared_attributes(perm=order), result)
+    return _rearranged("Transpose", (x.name,), shared_attributes(perm=order), x.type, result)
 
 
 def inverse_permutation(perm: Sequence[int]) -> list[int]:

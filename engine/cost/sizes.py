@@ -23,6 +23,11 @@ _MOST_TRIPS = 2**31 - 2
 """A count above this is an exporter's way to say that the condition decides."""
 
 
+def label_of(dim: Sym, tensor: str, axis: int) -> str:
+    """What `dims` calls an open dimension of an input."""
+    return dim.name or f"{tensor}:{axis}"
+
+
 class Dimensions:
     """The sizes of a graph's open input dimensions: those given, and assumed ones for the rest."""
 
@@ -33,7 +38,7 @@ class Dimensions:
         for name in graph.inputs:
             for axis, dim in enumerate(graph.types[name].shape or ()):
                 if isinstance(dim, Sym) and dim not in self.bound:
-                    label = dim.name or f"{name}:{axis}"
+                    label = label_of(dim, name, axis)
                     if label not in given and label not in self.named:
                         self.assumed.append(label)
                     size = given.get(label, ASSUMED_SIZE if axis else ASSUMED_BATCH)

@@ -58,8 +58,8 @@ def encode_lazily(model: Written, graph_format: GraphFormat, shelf: Shelf) -> di
     if graph_format == "json":
         return {"format": "json", "data": json_form.write(model.whole(), shelf)}
     if graph_format == "text":
-        shelf.restore(model.whole())
-        return {"format": "text", "data": text_form.write(model.whole())}
+        shelf.restore(whole := model.whole())
+        return {"format": "text", "data": text_form.write(whole)}
     return {"format": "onnx", "data": Blob(serialize(model, shelf))}
 
 

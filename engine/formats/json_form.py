@@ -23,7 +23,7 @@ Convert = Callable[[Any], Any]
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _BRIEF_KINDS = frozenset({AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT})
-_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def write(model: ModelProto, shelf: Shelf) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _scalar_writer(field: Any) -> Convert:
 
 
 def _write_double(value: float) -> float | str:
-    return value if math.isfinite(value) else _NOT_FINITE[str(value)]
+    return value if math.isfinite(value) else NOT_FINITE[str(value)]
 
 
 def _write_float(value: float) -> float | str:

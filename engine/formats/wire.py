@@ -50,9 +50,14 @@ def as_varint(number: int) -> bytes:
     return bytes(digits)
 
 
+def tag_of(number: int) -> bytes:
+    """What a length-delimited field starts with."""
+    return as_varint(number << 3 | _DELIMITED)
+
+
 def field(number: int, content: Sequence[Bytes]) -> list[Bytes]:
     """A length-delimited field."""
-    return [as_varint(number << 3 | _DELIMITED) + as_varint(sum(map(len, content))), *content]
+    return [tag_of(number) + as_varint(sum(map(len, content))), *content]
 
 
 def rewrite(message: memoryview, path: Sequence[int], change: Callable[[memoryview], list[Bytes]]) -> list[Bytes]:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from google.protobuf.message import Message
 from onnx import FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
-from engine.formats.wire import as_varint
+from engine.formats.wire import as_varint, tag_of
 from engine.ir.graph import Node
 from engine.ir.types import Type, type_to_proto
 
@@ -27,8 +27,7 @@ _LENGTHS = _Lengths({length: as_varint(length).decode("latin-1") for length in r
 
 
 def _tag(message: type[Message] | Message, field: str) -> str:
-    """What precedes a field that has a length."""
-    return as_varint(message.DESCRIPTOR.fields_by_name[field].number << 3 | 2).decode("latin-1")
+    return tag_of(message.DESCRIPTOR.fields_by_name[field].number).decode("latin-1")
 
 
 _INPUT, _OUTPUT = _tag(NodeProto, "input"), _tag(NodeProto, "output")

@@ -165,8 +165,6 @@ def outputs_of(nodes: Iterable[Node]) -> Iterator[str]:
 
 def without_identities(nodes: Sequence[Node], kept: Container[str] = ()) -> tuple[list[Node], dict[str, str]]:
     """`nodes` less each Identity whose output is not `kept`, and what the readers of those must read instead."""
-    if "Identity" not in ops_of(nodes):
-        return list(nodes), {}
     others, sources = [], dict[str, str]()
     for node in nodes:
         if node.op == "Identity" and node.outputs[0] not in kept:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from engine.build.value import Value
 from engine.ir.dims import Dim
+from engine.ir.graph import Node
 
 
 class Placed(NamedTuple):
@@ -49,6 +50,10 @@ class Rule:
     unbounded: bool = False
     """From here on the sweep may meet gradients that are not finite: the operator has a pole, or can hide one."""
     lowered: bool = False
+
+    def keywords_for(self, node: Node) -> dict[str, Any]:
+        given = {name: value for name, value in node.attributes.items() if name in self.keywords}
+        return given | {"node": node} if "node" in self.keywords else given
 
 
 RULES: dict[str, Rule] = {}

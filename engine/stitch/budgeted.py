@@ -7,7 +7,7 @@ from engine.cost.step import StepCost
 from engine.errors import Refused, quoted
 from engine.ir.amend import add_outputs
 from engine.ir.backward import Backward, Connection
-from engine.ir.graph import Node, without_identities
+from engine.ir.graph import Node, inputs_of, outputs_of, without_identities
 from engine.ir.model import Model
 from engine.stitch.budget.barriers import add_barriers
 from engine.stitch.budget.planner import Planner
@@ -65,8 +65,8 @@ class Budgeted(Stitcher):
         add_outputs(self.model, backward.forward, saved)
 
         nodes = _for_writing(timeline.schedule(planner.recomputed(plan)), set(timeline.graph.outputs))
-        made = dict.fromkeys(["", *[name for node in nodes for name in node.outputs]])
-        read = dict.fromkeys([*[name for node in nodes for name in node.inputs], *timeline.graph.outputs])
+        made = dict.fromkeys(["", *outputs_of(nodes)])
+        read = dict.fromkeys([*inputs_of(nodes), *timeline.graph.outputs])
         outside = [name for name in read if name in planner.forward.types and name not in made]
         constants = {name: node for name in outside if (node := planner.constant(name))}
         seeds = {name: c for name, c in zip(timeline.graph.inputs, backward.inputs) if c.is_gradient}

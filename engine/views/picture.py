@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from engine.compilation import Compilation
 from engine.ir.backward import Backward
-from engine.ir.graph import Graph, Node
+from engine.ir.graph import Graph, Node, outputs_of
 from engine.views.sections import Section, backward_sections, forward_sections
 
 Kind = Literal["input", "weight", "output", "saved", "gradient", "forward", "recomputed", "backward"]
@@ -109,7 +109,7 @@ def _backward_kinds(backward: Backward) -> dict[Node, Kind]:
 
 
 def _in_full(graph: Graph, nodes: Mapping[Node, Kind], tensors: Mapping[str, Tensor]) -> list[Box]:
-    made = {name for node in nodes for name in node.outputs}
+    made = set(outputs_of(nodes))
     shown = {name: _tensor_box([tensor], str(graph.types[name])) for name, tensor in tensors.items()}
     holder = {name: box for name, box in shown.items() if name not in made}
     boxes = list(holder.values())
@@ -145,7 +145,7 @@ def _collapsed(
     members: dict[Section, list[Node]] = defaultdict(list)
     for node in nodes:
         members[sections[node]].append(node)
-    made = {name for node in nodes for name in node.outputs}
+    made = set(outputs_of(nodes))
     pending = dict(tensors)
     holder: dict[str, Box] = {}
     boxes: list[Box] = []

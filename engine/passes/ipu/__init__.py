@@ -14,7 +14,7 @@ from engine.compilation import Compilation, Reply
 from engine.context import Context
 from engine.errors import Refused, quoted
 from engine.ir.backward import Backward, Connection
-from engine.ir.graph import Graph
+from engine.ir.graph import Graph, inputs_of
 from engine.ir.inference import Inference
 from engine.ir.read import NAMELESS
 from engine.ir.types import ABSENT, Shape, gradient_type
@@ -77,7 +77,7 @@ def lower_pair(compilation: Compilation, shapes: Mapping[str, Shape]) -> Compila
     finisher = Finisher(model, faults)
     bwd_graph, bwd_names = finisher.graph(backward.builder, pair.graph, gradients, pair.graph.outputs)
     # What only a folded size was read from is no longer needed.
-    read = {name for node in bwd_graph.nodes for name in node.inputs}
+    read = set(inputs_of(bwd_graph.nodes))
     connections = {
         bwd_names[name]: connection
         for name, connection in zip(pair.graph.inputs, pair.inputs)

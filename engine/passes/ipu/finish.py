@@ -10,7 +10,7 @@ from engine.build.builder import Builder
 from engine.build.value import Value
 from engine.errors import quoted
 from engine.ir.attributes import make_attributes, shared_attributes
-from engine.ir.graph import Graph, Node, live_nodes, unique
+from engine.ir.graph import Graph, Node, live_nodes, outputs_of, unique
 from engine.ir.inference import tensor_of
 from engine.ir.model import Model
 from engine.ir.types import ABSENT, BFLOAT16, DOUBLE, Type, dtype_name
@@ -135,7 +135,7 @@ class Finisher:
         for node in nodes:
             self._narrow_attributes(node, graph.types, types)
 
-        used = ["", *graph.inputs, *graph.initializers, *(name for node in nodes for name in node.outputs)]
+        used = ["", *graph.inputs, *graph.initializers, *outputs_of(nodes)]
         self._check_dtypes({name: graph.types[name] for name in used[1:] if name in graph.types})
         return replace(graph, nodes=nodes, types={name: types[name] for name in used})
 

@@ -169,8 +169,7 @@ def as_differentiated(call: Call, *inputs: Value | None) -> Results:
     ones = [full(sizes(y), 1, y.dtype).name for y in call.results]
     node = Node(call.op, tuple(x.name if x else "" for x in inputs), tuple(ones), call.attributes)
     rule: Any = RULES[call.op]
-    keywords = {name: x for name, x in {**call.attributes, "node": node}.items() if name in rule.keywords}
-    results: Results = rule.function(None, None, *inputs, **keywords).compute(*inputs)
+    results: Results = rule.function(None, None, *inputs, **rule.keywords_for(node)).compute(*inputs)
     return results
 
 

@@ -10,7 +10,7 @@ from engine.cost.memory import Buffer, peak
 from engine.cost.operators import SHAPE_READERS, total
 from engine.cost.sizes import size_in_bytes
 from engine.cost.step import RECOMPUTED, StepCost
-from engine.ir.graph import Graph, Node, live_nodes
+from engine.ir.graph import Graph, Node, inputs_of, live_nodes
 from engine.ir.model import Model
 from engine.stitch.budget.cuts import best_at_some_price
 from engine.stitch.budget.plans import segmented, steps_between
@@ -50,7 +50,7 @@ class Planner:
             else:
                 computing.append(node)
         nodes, _ = live_nodes(computing, step.saved)
-        needed = {*step.saved, *[name for node in nodes for name in node.inputs]} - {""}
+        needed = {*step.saved, *inputs_of(nodes)} - {""}
         made = {name: at for at, node in enumerate(nodes) for name in node.outputs if name in needed}
         numbers = {name: number for number, name in enumerate(made)}
         asked = set(step.saved)
