@@ -6,7 +6,7 @@ from engine.build.builder import constant_node
 from engine.ir.attributes import Attributes, shared_attributes
 from engine.ir.backward import Backward, Connection
 from engine.ir.definitions import ELEMENTWISE
-from engine.ir.graph import Node, changes_nothing, inputs_of, is_random
+from engine.ir.graph import Node, changes_nothing, inputs_of, is_random, substituted
 from engine.ir.model import Model
 from engine.ir.types import Type
 
@@ -81,7 +81,8 @@ class _Recomputation:
                 for name in node.inputs:
                     if name in pending:
                         names[name] = self._supply(pending.pop(name))
-                node = node.renamed(names)
+                if substituted(node.inputs, names) != node.inputs:
+                    node = node.renamed(names)
             self.nodes.append(node)
         for name in dict.fromkeys(graph.outputs):
             if name in replaced and (made := names.get(name) or self._supply(pending[name])) != name:

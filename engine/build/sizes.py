@@ -43,7 +43,7 @@ def _joined(builder: Builder, dims: tuple[Dim, ...]) -> str:
         else:
             runs.append((dim,))
     parts = tuple(size_vector(builder, run) for run in runs)
-    return builder.emit("Concat", parts, shared_attributes(axis=0)).outputs[0]
+    return builder.emit("Concat", parts, shared_attributes(axis=0), 1, [Type(INT64, (len(dims),), dims)]).outputs[0]
 
 
 def _symbolic(builder: Builder, size: Sym) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from engine.build.builder import current, number_attributes
 from engine.build.sizes import size_vector
-from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, vector
+from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, typed, vector
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, shared_attributes
 from engine.ir.definitions import RESHAPING
-from engine.ir.dims import Dim, maximum, may_stretch, product
+from engine.ir.dims import Dim, Sym, is_natural, maximum, may_stretch, product
 from engine.ir.graph import Node
 from engine.ir.types import BOOL, FLOAT, FLOATS, HALVES, INT64, Shape, Type, gradient_type
 
@@ -51,6 +51,8 @@ def zeros_like(x: Value) -> Value:
 
 
 def arange(count: Dim | Value) -> Value:
+    if isinstance(count, Sym) and is_natural(count):
+        return typed(Type(INT64, (count,)), "Range", scalar(0, INT64), count, 1)
     return op.Range(scalar(0, INT64), count, 1)
 
 

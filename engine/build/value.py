@@ -141,7 +141,7 @@ def retyped(x: Value, static_type: Type) -> Value:
 
 def scalar(number: float | Dim, dtype: int) -> Value:
     if isinstance(number, Sym):
-        return op.Squeeze(vector([number]), [0]).cast(dtype)
+        return typed(Type(INT64, (), (number,)), "Squeeze", vector([number]), [0]).cast(dtype)
     builder = current()
     made: Value | None = builder.scalars.get((number, dtype))
     if made is not None:

@@ -31,16 +31,24 @@ def label_of(dim: Sym, tensor: str, axis: int) -> str:
 
 
 class Dimensions:
-    """The sizes of a graph's open input dimensions: those given, and for the rest `preferred` or assumed ones."""
+    """The sizes of a graph's open input dimensions: those given, and for the rest `preferred` or assumed ones.
 
-    def __init__(self, graph: Graph, given: Mapping[str, int], preferred: Mapping[str, int] | None = None) -> None:
+    If `rough`, the nodes are not searched for what such a size must be for the graph to run.
+    """
+
+    def __init__(
+        self, graph: Graph, given: Mapping[str, int], preferred: Mapping[str, int] | None = None, *, rough: bool = False
+    ) -> None:
         chosen = {**(preferred or {}), **given}
         free: dict[Dim, str] = {}
         self.named: dict[str, int] = {}
         self.assumed: list[str] = []
         self.bound: dict[Sym, Dim] = {}
+        firsts: dict[Type, str] = {}
         for name in graph.inputs:
-            for axis, dim in enumerate(graph.types[name].shape or ()):
+            firsts.setdefault(graph.types[name], name)
+        for static_type, name in firsts.items():
+            for axis, dim in enumerate(static_type.shape or ()):
                 if isinstance(dim, Sym) and dim not in self.bound:
                     label = label_of(dim, name, axis)
                     if label not in chosen and (number := _number(dim, dict(self.bound))) is not None:
@@ -52,7 +60,7 @@ class Dimensions:
                     size = chosen.get(label, ASSUMED_SIZE if axis else ASSUMED_BATCH)
                     self.bound[dim] = self.named.setdefault(label, size)
         self.unknown = [name for name in given if name not in self.named]
-        for dim, tied in _ties(graph) if free else ():
+        for dim, tied in _ties(graph) if free and not rough else ():
             if isinstance(dim, Sym) and dim in free and (number := _number(tied, dict(self.bound))) is not None:
                 self.bound[dim] = self.named[free[dim]] = number
 

@@ -20,18 +20,18 @@ def with_probes(model: Model, graph: Graph, *, outputs_only: bool = False) -> Gr
     ONNX Runtime starts from the last node that nothing reads and runs what that needs, then turns to the one before.
     Other runtimes drop the probes. They cost far less to add than barriers, but stop no merging or folding.
     """
-    types, sampled = graph.types, [] if outputs_only else graph.nodes[:: 1 + len(graph.nodes) // PROBES]
+    types, sampled = dict(graph.types), [] if outputs_only else graph.nodes[:: 1 + len(graph.nodes) // PROBES]
     # A Transpose is fused into a product.
     probed = {*graph.outputs, *outputs_of(node for node in sampled if node.op not in FREE and node.op != "Transpose")}
-    results = [name for node in graph.nodes for name in node.outputs if name in probed]
-    zero, added, emptied = next(model.names), {}, cache(_emptied)
-    added[zero] = Type(INT64, (1,), (0,))
-    probes = [Node("Constant", (), (zero,), constant_attributes(added[zero]))]
+    results = list(filter(probed.__contains__, outputs_of(graph.nodes)))
+    zero, emptied = next(model.names), cache(_emptied)
+    types[zero] = Type(INT64, (1,), (0,))
+    probes = [Node("Constant", (), (zero,), constant_attributes(types[zero]))]
     for name in reversed(results):
         if empty := emptied(types[name]):
-            added[probe := f"{next(model.names)}_probe"] = empty
+            types[probe := f"{next(model.names)}_probe"] = empty
             probes.append(Node("Slice", (name, zero, zero), (probe,)))
-    return replace(graph, nodes=graph.nodes + probes, types=types | added)
+    return replace(graph, nodes=graph.nodes + probes, types=types)
 
 
 def _emptied(of: Type) -> Type | None:

@@ -15,12 +15,11 @@ from engine.build.editor import Editor, editing, pruned
 from engine.build.value import Value, named, op, typed, vector
 from engine.cost.memory import fused_transposes
 from engine.cost.sizes import Dimensions, RoughBytes
-from engine.formats.tensors import ELEMENT_BITS
 from engine.ir.attributes import shared_attributes
 from engine.ir.definitions import BILINEAR, FREE, LAYER, PRODUCT, READS_SHAPE, REARRANGING, ROUNDING, VIEW
 from engine.ir.graph import Graph, Node, inputs_of, live_nodes
 from engine.ir.model import Model
-from engine.ir.types import BOOL, DOUBLE, FLOAT, FLOAT16, INT8, INT32, INT64, UINT8, Type
+from engine.ir.types import BOOL, DOUBLE, FLOAT, FLOAT16, INT8, INT32, INT64, QUANTIZED_TYPES, UINT8, Type
 from engine.passes.order import eager_order, with_probes
 
 STAGES_IN_A_PEAK = 16
@@ -40,13 +39,13 @@ SLICEABLE = frozenset({FLOAT, DOUBLE, FLOAT16, BOOL, INT8, UINT8, INT32, INT64})
 
 def schedule(model: Model, graph: Graph, dims: Mapping[str, int]) -> Graph:
     """`graph` in a frugal order, with barriers. They are placed for the sizes in `dims`, and are right at any."""
-    dimensions = Dimensions(model.main, dims)
-    size_of = RoughBytes(dimensions.bound).__getitem__
     if _only_reads_what_is_saved(graph):
-        taken = dict(zip(graph.inputs, map(size_of, graph.types_of(graph.inputs))))
+        dimensions = Dimensions(model.main, dims, rough=True)
+        taken = list(map(RoughBytes(dimensions.bound).__getitem__, graph.types_of(graph.inputs)))
         large = LARGE_ACTIVATION * (ASSUMED_MARGIN if dimensions.assumed else 1)
-        if all(name in model.main.passed for name, size in taken.items() if size >= large):
-            return with_probes(model, graph) if sum(taken.values()) >= SMALL_GRAPH else graph
+        if all(name in model.main.passed for name, size in zip(graph.inputs, taken) if size >= large):
+            return with_probes(model, graph) if sum(taken) >= SMALL_GRAPH else graph
+    size_of = RoughBytes(Dimensions(model.main, dims).bound).__getitem__
     sizes = dict(zip(graph.types, map(size_of, graph.types.values())))
     if sum(sizes.values()) < SMALL_GRAPH and max(sizes.values()) < 4 * SMALLEST_WEIGHT:
         return graph
@@ -64,7 +63,7 @@ def schedule_forward(model: Model, graph: Graph, dims: Mapping[str, int]) -> Gra
 
     Left alone, ONNX Runtime puts off each output that is a copy in another layout or shape, and holds its source.
     """
-    dimensions = Dimensions(graph, dims)
+    dimensions = Dimensions(graph, dims, rough=True)
     sizes = RoughBytes(dimensions.bound)
     if dimensions.assumed or sum([sizes[output] for output in graph.types_of(graph.outputs)]) < LARGE_OUTPUTS:
         return graph
@@ -73,8 +72,7 @@ def schedule_forward(model: Model, graph: Graph, dims: Mapping[str, int]) -> Gra
 
 def _only_reads_what_is_saved(graph: Graph) -> bool:
     """Whether it is a backward graph that neither recomputes nor unpacks, which is the usual one."""
-    dtypes = {graph.types[name].dtype for name in graph.inputs} - {BOOL}
-    if graph.kind == "main" or any(0 < ELEMENT_BITS[dtype] <= 8 for dtype in dtypes):
+    if graph.kind == "main" or not QUANTIZED_TYPES.isdisjoint([graph.types[name].dtype for name in graph.inputs]):
         return False
     recomputed = [node for member in graph.family() for node in member.nodes if node.recomputed]
     return all(node.op in FREE or node.op in REARRANGING for node in recomputed)
