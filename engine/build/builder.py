@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar, cast
 
 from onnx import AttributeProto
 
-from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes
-from engine.ir.graph import Graph, Node, live_nodes, types_at
+from engine.ir.attributes import NO_ATTRIBUTES, Attributes, IntegerList, make_attributes
+from engine.ir.graph import Graph, Node, live_nodes, outputs_of, types_at
 from engine.ir.inference import tensor_of
 from engine.ir.model import Model
 from engine.ir.types import INT64, Shape, Type
@@ -106,13 +106,13 @@ class Builder:
 
     def replay(self, steps: Iterable[Step], tensors: Names) -> Names:
         """`emit` for each step, without the cost of a call. Returns `tensors`, followed by each step's outputs."""
-        emitted, names = self._emitted, self.model.names
+        emitted, names, types, producers = self._emitted, self.model.names, self.types, self.producers
         for op, pick, attributes, outputs, results in steps:
             inputs = pick(tensors)
             if outputs == 1 and (key := (op, inputs, attributes, 1)) not in emitted:
                 name = next(names)
-                node = emitted[key] = self.producers[name] = Node(op, inputs, (name,), attributes)
-                self.types[name] = results[0]
+                node = emitted[key] = producers[name] = Node(op, inputs, (name,), attributes)
+                types[name] = results[0]
                 self.nodes.append(node)
             else:
                 node = self.emit(op, inputs, attributes, outputs, results)
@@ -197,10 +197,8 @@ class Builder:
         if not self.parent:
             self._add_helpers(captured)
         nodes = [*copied.values(), *nodes]
-        types = {name: self.types[name] for name in ("", *self.inputs, *captured)}
-        for node in nodes:
-            for name in node.outputs:
-                types[name] = self.types[name]
+        names = ["", *self.inputs, *captured, *outputs_of(nodes)]
+        types = dict(zip(names, map(self.type_of, names)))
         return Graph(graph_id, kind, [*self.inputs, *captured], list(outputs), nodes, types, len(captured))
 
     def _add_helpers(self, needed: Sequence[str]) -> None:
@@ -214,12 +212,8 @@ class Builder:
 def constant_attributes(static_type: Type) -> Attributes:
     elements, shape = static_type.value, static_type.shape
     if static_type.dtype == INT64 and elements and shape is not None and len(shape) == 1:
-        return _vector_attributes(elements)
+        return IntegerList(elements)
     return number_attributes(static_type) if elements and len(elements) == 1 else _tensor_attributes(static_type)
-
-
-def _vector_attributes(elements: tuple[int, ...]) -> Attributes:
-    return Attributes([AttributeProto(name="value_ints", type=AttributeProto.INTS, ints=elements)], value_ints=elements)
 
 
 def number_attributes(static_type: Type) -> Attributes:

@@ -12,6 +12,8 @@ from engine.formats.wire import as_varint, tag_of
 MOST_ENCODED = 1024
 """In elements of a tensor."""
 _ATTRIBUTE = tag_of(NodeProto.ATTRIBUTE_FIELD_NUMBER)
+_NAME_OF_LIST = AttributeProto(name="value_ints").SerializeToString()
+_TYPE_OF_LIST = AttributeProto(type=AttributeProto.INTS).SerializeToString()
 
 
 class Attributes(dict[str, Any]):
@@ -34,6 +36,24 @@ class Attributes(dict[str, Any]):
                 return None
         fields = [_ATTRIBUTE + as_varint(len(one)) + one for one in map(AttributeProto.SerializeToString, self.protos)]
         return b"".join(fields).decode("latin-1")
+
+
+class IntegerList(Attributes):
+    """Those of a Constant that lists integers. Most new constants do, so it is encoded without making a message."""
+
+    def __init__(self, elements: tuple[int, ...]) -> None:
+        self["value_ints"] = elements
+        content = _NAME_OF_LIST + b"".join(map(_listed, elements)) + _TYPE_OF_LIST
+        self.encoded = (_ATTRIBUTE + as_varint(len(content)) + content).decode("latin-1")
+
+    @cached_property
+    def protos(self) -> list[AttributeProto]:  # type: ignore[override]
+        return [helper.make_attribute("value_ints", self["value_ints"])]
+
+
+@lru_cache(maxsize=1024)
+def _listed(element: int) -> bytes:
+    return AttributeProto(ints=[element]).SerializeToString()
 
 
 def _decode(proto: AttributeProto) -> Any:

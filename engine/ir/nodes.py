@@ -91,7 +91,7 @@ class NodeReader(ABC):
             (function.domain, function.name, function.overload): function for function in source.functions
         }
         self._attributes: dict[object, Attributes] = {}
-        self._checked: set[tuple[str, Attributes, tuple[bool, ...], int]] = set()
+        self._checked: set[tuple[str, Attributes, tuple[tuple[int, str], ...], int]] = set()
         self._declared: dict[Graph, dict[str, Type]] = {}
         self._nodes_read = 0
         self._context = checker.C.CheckerContext()
@@ -198,18 +198,18 @@ class NodeReader(ABC):
 
     def _check_and_infer(self, graph: Graph, node: Node, proto: NodeProto, case: Case) -> Sequence[Type]:
         op, attributes, input_types, outputs = case
+        # The checks do not look at shapes, so one run serves all nodes of this form.
+        kinds = tuple([(static_type.dtype, static_type.container) for static_type in input_types])
+        if (form := (op, attributes, kinds, outputs)) in self._checked:
+            return self.model.inference(case)
         if (schema := schema_of(op, self.model.opsets)) is None:
             return self._infer_custom(graph, node, case)
-        # ONNX's checker does not look at types, so one run serves all nodes of this form.
-        form = (op, attributes, tuple([name != "" for name in node.inputs]), outputs)
-        if op != "Constant" and form not in self._checked:
+        if op != "Constant":
             checker.check_node(_in_default_domain(proto), self._context)
+        dtypes = input_dtypes(schema, kinds)
+        if all(static_type.dtype for static_type in input_types):
             self._checked.add(form)
-        # A custom operator's output may have had no element type so far. The other inputs of its reader can tell it.
-        dtypes = input_dtypes(
-            schema, tuple([(static_type.dtype, static_type.container) for static_type in input_types])
-        )
-        if dtypes != tuple([static_type.dtype for static_type in input_types]):
+        else:  # A custom operator's output has had no element type so far. The other inputs of its reader can tell it.
             input_types = tuple([static_type._replace(dtype=dtype) for static_type, dtype in zip(input_types, dtypes)])
             graph.types.update((name, static_type) for name, static_type in zip(node.inputs, input_types) if name)
         return self.model.inference((op, attributes, input_types, outputs))
