@@ -19,7 +19,7 @@ from engine.ir.attributes import shared_attributes
 from engine.ir.definitions import BILINEAR, FREE, LAYER, PRODUCT, READS_SHAPE, REARRANGING, ROUNDING, VIEW
 from engine.ir.graph import Graph, Node, inputs_of, live_nodes
 from engine.ir.model import Model
-from engine.ir.types import BOOL, DOUBLE, FLOAT, FLOAT16, INT8, INT32, INT64, QUANTIZED_TYPES, UINT8, Type
+from engine.ir.types import BOOL, BYTES, DOUBLE, FLOAT, FLOAT16, INT8, INT32, INT64, QUANTIZED_TYPES, UINT8, Type
 from engine.passes.order import eager_order, with_probes
 
 STAGES_IN_A_PEAK = 16
@@ -134,7 +134,8 @@ class _Stages:
         """Whether the node, which reads only weights and constants, is the first to make something large of them."""
         if not node.inputs or node.outputs[0] in self.fused or not self.large.isdisjoint(node.inputs):
             return False
-        return self.sizes[node.outputs[0]] >= SMALLEST_WEIGHT
+        growth = 4 if self.editor.graph.types[node.outputs[0]].dtype in BYTES else 1  # Codes end up as floats.
+        return self.sizes[node.outputs[0]] * growth >= SMALLEST_WEIGHT
 
     def _weights_to_hide(self, node: Node, is_fixed: bool) -> list[str]:
         """A runtime makes its own copy of a constant for each product with it, but none of a view that must wait."""

@@ -39,10 +39,8 @@ def with_plain_products(model: Model, graph: Graph, spared: Spared, is_wanted: C
 
 def _decomposed(editor: Editor, node: Node) -> Results | None:
     """None unless it gives every output."""
-    decomposition = DEFINITIONS[node.op].decomposition
-    assert decomposition
     try:
-        results = decomposition(node, *editor.inputs_of(node), in_order=True)
+        results = DEFINITIONS[node.op].decompose(node, *editor.inputs_of(node))
     except CannotDifferentiate:
         return None
     listed = [*as_list(results), *[None] * len(node.outputs)]

@@ -3,7 +3,7 @@
 from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.passes.captures import capture_no_outputs, carry_scan_captures
-from engine.passes.fed_normalization import decompose_fed_normalization
+from engine.passes.fed_parameters import decompose_fed_parameters
 from engine.passes.scan_states import copy_scan_states
 from engine.passes.shared_weights import unshare_weights
 from engine.targets.target import Target
@@ -15,4 +15,4 @@ def _mend_control_flow(model: Model, graph: Graph) -> Graph:
     return graph
 
 
-TARGET = Target(passes=[unshare_weights, _mend_control_flow, decompose_fed_normalization])
+TARGET = Target(passes=[unshare_weights, _mend_control_flow, decompose_fed_parameters])

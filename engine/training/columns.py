@@ -98,7 +98,8 @@ class Chunk:
         if (spans := _input_spans(node, inputs, x, span)) is None:
             return None
         parts = [self.part(y, inner) if y else None for y, inner in zip(inputs, spans)]
-        if node.op == "DequantizeLinear":  # Runtimes take its blocks only with fixed shapes, which barriers hide.
+        # Runtimes take its blocks only with fixed shapes, which barriers hide. A 4-bit part is floats by now.
+        if node.op == "DequantizeLinear" and (node.attributes.get("block_size") or first.dtype in NIBBLES):
             return _decomposed(node, parts)
         names = tuple([part.name if part else "" for part in parts])
         return named(self._editor.emit(node.op, names, node.attributes, 1, [Type(x.dtype, shape)]).outputs[0])
@@ -140,6 +141,8 @@ def _input_spans(node: Node, inputs: list[Value | None], x: Value, span: Span) -
     first, second = (*inputs, None)[:2]
     if node.op == "CastLike":
         return [span, None]
+    if node.op == "Concat" and node.attributes["axis"] % x.rank != span.axis:
+        return [span] * len(inputs)
     if node.op in ELEMENTWISE or node.op in COPYING:
         # A size that only the run knows may be the axis's or 1.
         sizes = [y.shape[at] for y in inputs if y and (at := span.axis - x.rank + y.rank) >= 0]

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from engine.build.tensors import matrix_transpose, narrow, pad, reshape
+from engine.build.tensors import full, matrix_transpose, narrow, pad, reshape
 from engine.build.value import Value, op
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import PRODUCT
-from engine.ir.types import UINT8, Type, tensor
+from engine.ir.types import FLOAT, UINT8, Type, tensor
 from engine.ops.batching import over_last_axes
-from engine.ops.contrib.packing import bit_fields, unpacked
+from engine.ops.contrib.packing import unpacked
 from engine.ops.define import composite
 from engine.ops.guards import nan_unless
 from engine.ops.matmul import matmul_flops
@@ -47,37 +47,33 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     weight_prepacked: int = 0,
-    in_order: bool = False,
 ) -> Value:
-    """`in_order` is no attribute. It is for a caller that unpacks the weight only once, and wants `a` left as it is."""
     if bits not in (2, 4, 8) or weight_prepacked:
         raise CannotDifferentiate("only weights of 2, 4 or 8 bits in the portable layout can be unpacked")
-    blocks, per_byte = -(-K // block_size), 8 // bits
-
-    def reordered(x: Value) -> Value:
-        """(..., K) in the order in which a weight unpacks fastest: (..., blocks, codes in a byte, bytes in a block)."""
-        x = pad(x, {-1: (0, blocks * block_size - K)})
-        return matrix_transpose(reshape(x, (*x.shape[:-1], blocks, block_size // per_byte, per_byte)))
-
-    def by_column(parameter: Value) -> Value:
-        if groups:
-            return op.Gather(reshape(parameter, (N, blocks)), reordered(groups), axis=1)
-        return reshape(parameter, (N, blocks, 1, 1))
-
     if 0 in (packed.type.shape or ()):
         raise CannotDifferentiate("its weight is empty")
     if groups and bits == 2:
         raise CannotDifferentiate("with g_idx, ONNX Runtime cannot unpack 2-bit weights; use 4 bits, or no g_idx")
+    blocks, per_byte, middle = -(-K // block_size), 8 // bits, 2 ** (bits - 1)
+    padded = blocks * block_size
+
+    def by_column(parameter: Value) -> Value:
+        if not groups:
+            return reshape(parameter, (N, blocks, 1))
+        places = reshape(pad(groups, {-1: (0, padded - K)}), (blocks, block_size))
+        return op.Gather(reshape(parameter, (N, blocks)), places, axis=1)
+
+    codes = unpacked(reshape(packed, (N, blocks, block_size // per_byte)), bits)
     if zeros and zeros.dtype == UINT8:
-        zeros = unpacked(reshape(zeros, (N, -(-blocks // per_byte))), bits, blocks).cast(a.dtype)
+        zeros = unpacked(reshape(zeros, (N, -(-blocks // per_byte))), bits, blocks)
         if groups and bits == 4:  # ONNX Runtime then takes each of them to be 8.
+            zeros = zeros.cast(a.dtype)
             zeros *= nan_unless(op.Equal(zeros, 8), zeros)
-    codes = bit_fields(reshape(packed, (N, blocks, block_size // per_byte)), bits).cast(a.dtype)
-    weight = (codes - (by_column(zeros) if zeros else 2 ** (bits - 1))) * by_column(scales)
-    rows, padded = reshape(a, (*a.shape[:-1], K)), blocks * block_size
-    if in_order:
-        weight = narrow(reshape(matrix_transpose(weight), (N, padded)), 1, 0, K)
-    else:
-        rows, weight = reshape(reordered(rows), (*a.shape[:-1], padded)), reshape(weight, (N, padded))
-    result = rows @ matrix_transpose(weight)
+    if groups or a.dtype != FLOAT or (zeros and zeros.dtype != UINT8):
+        weight = (codes.cast(a.dtype) - (by_column(zeros.cast(a.dtype)) if zeros else middle)) * by_column(scales)
+    else:  # With a row for each block, this takes a quarter of the time of those three nodes, or of its own blocks.
+        count = N * blocks
+        offsets = reshape(zeros, (count,)) if zeros else full((count,), middle, UINT8)
+        weight = op.DequantizeLinear(reshape(codes, (count, block_size)), reshape(scales, (count,)), offsets, axis=0)
+    result = reshape(a, (*a.shape[:-1], K)) @ matrix_transpose(narrow(reshape(weight, (N, padded)), 1, 0, K))
     return result + reshape(bias, (N,)) if bias else result
