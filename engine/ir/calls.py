@@ -1,12 +1,12 @@
 """Reads called graphs, each for the types that its call site gives it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
-from engine.errors import Refused, quoted
+from engine.errors import quoted
 from engine.ir.attributes import Attributes
+from engine.ir.definitions import DEFINITIONS
 from engine.ir.dims import Dim, Sym, is_natural, symbol
 from engine.ir.graph import CALLEE, Graph, Node, unique
 from engine.ir.model import Model
@@ -15,16 +15,11 @@ from engine.ir.schema import join_op, operator_of
 from engine.ir.structure import captured_names, subgraphs
 from engine.ir.types import (
     ABSENT,
-    BOOL,
     INT64,
     Rebinding,
     Type,
-    common_type,
     map_sizes,
-    normal_axis,
-    tensor,
     type_from_proto,
-    with_new_sizes,
     with_symbols,
 )
 
@@ -59,12 +54,11 @@ class CallReader(NodeReader):
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
             return self._call(graph, node, function)
         sites = {a.name: Site(self, graph, a.g, opset) for a in proto.attribute if a.type == AttributeProto.GRAPH}
-        typing = TYPINGS.get(node.op)
-        if typing and set(sites) != ({"then_branch", "else_branch"} if node.op == "If" else {"body"}):
-            raise ValueError("it lacks a branch or body, or has one of the wrong name")
-        results = None
-        if typing:
-            results = typing(node, graph.types_of(node.inputs), **sites)
+        results: list[Type] | None = None
+        if read_graphs := DEFINITIONS[node.op].read_graphs:
+            if set(sites) != read_graphs.keywords - {"node"}:
+                raise ValueError("it lacks a branch or body, or has one of the wrong name")
+            results = read_graphs(node, graph.types_of(node.inputs), **sites)
             if len(results) < len(node.outputs):
                 raise ValueError(f"it has {len(node.outputs)} outputs, but its graph gives {len(results)}")
             listed = [*node.outputs, *[""] * len(results)][: len(results)]
@@ -189,128 +183,7 @@ def _bind(nodes: Iterable[NodeProto], attributes: Mapping[str, AttributeProto], 
                 attribute.name = name
 
 
-def _if(node: Node, inputs: list[Type], then_branch: Site, else_branch: Site) -> list[Type]:
-    if len(inputs) != 1 or inputs[0].dtype not in (BOOL, 0):
-        raise ValueError("it takes one input, of type bool")
-    taken = {(True,): then_branch, (False,): else_branch}.get(inputs[0].constant or ())
-    yes, no = _read_branch(then_branch, taken), _read_branch(else_branch, taken)
-    if len(yes) != len(no) or any(a.dtype and b.dtype and a.dtype != b.dtype for a, b in zip(yes, no)):
-        raise ValueError("its branches differ in the number or the types of their outputs")
-    return {(True,): yes, (False,): no}.get(inputs[0].constant or ()) or list(map(common_type, yes, no))
-
-
-def _read_branch(site: Site, taken: Site | None) -> list[Type]:
-    """`taken` is the branch that runs, if the condition is known."""
-    site.captured_types = _with_readable_sizes(site.captured_types)
-    try:
-        results = site.read([])
-    except Refused:
-        if taken and taken is not site:  # It never runs, so the other branch can stand in for it.
-            site.proto, site.captured, site.captured_types = taken.proto, taken.captured, taken.captured_types
-            return _read_branch(site, None)
-        # A branch may fit only the sizes for which it is taken.
-        given = site.captured_types
-        if all(x.value is None and all(isinstance(dim, Sym) for dim in x.shape or ()) for x in given):
-            raise
-        site.captured_types = [with_new_sizes(x) for x in given]
-        results = site.read([])
-    site.graph.kind = "branch"
-    return results
-
-
-def _with_readable_sizes(types: list[Type]) -> list[Type]:
-    """A size that only a sequence has cannot be read off any tensor, so its elements count as free to differ in it."""
-    readable = {dim for static_type in types if not static_type.container for dim in static_type.shape or ()}
-
-    def size(dim: Dim) -> Any:
-        return dim if isinstance(dim, int) or dim in readable else None
-
-    return [
-        static_type._replace(shape=tuple(map(size, static_type.shape)))
-        if "sequence" in static_type.container and static_type.shape
-        else static_type
-        for static_type in types
-    ]
-
-
-def _loop(node: Node, inputs: list[Type], body: Site) -> list[Type]:
-    if len(inputs) < 2 or len(body.proto.input) < 2 or len(body.proto.output) < len(inputs) - 1:
-        raise ValueError("its body needs an iteration number, a condition and an output for each carried input")
-    # ONNX Runtime passes these two as scalars or as vectors, whichever the body declares.
-    counters = [
-        Type(dtype, (1,) * min(1, len(entry.type.tensor_type.shape.dim)))
-        for dtype, entry in zip((INT64, BOOL), body.proto.input)
-    ]
-    carried, results = _read_body(body, counters, inputs[2:], [], skip=1)
-    fixed = inputs[0].constant if inputs[1] is ABSENT and body.graph.outputs[0] == body.graph.inputs[1] else None
-    trips = fixed[0] if fixed and fixed[0] > 0 else symbol()
-    return carried + [_stacked(static_type, trips, 0) for static_type in results]
-
-
-def _read_body(
-    body: Site, before: list[Type], initial: list[Type], after: list[Type], skip: int
-) -> tuple[list[Type], list[Type]]:
-    """Read a body until the types of what it carries hold in every iteration. Returns them and its other results."""
-    carried = [static_type if static_type.container else static_type.plain for static_type in initial]
-    varying: set[Sym] = set()
-    while True:
-        results = body.read([*before, *carried, *after])[skip:]
-        widened = [_widened(given, result, varying) for given, result in zip(carried, results)]
-        if widened == carried:
-            return carried, results[len(carried) :]
-        carried = widened
-
-
-def _widened(given: Type, result: Type, varying: set[Sym]) -> Type:
-    if given.dtype and result.dtype and given.dtype != result.dtype:
-        raise ValueError(f"its body turns a carried {given} into a {result}")
-    if given.container and given.value == ():
-        return result.plain
-    common = common_type(given.plain, result)
-    if common.shape is None or given.shape is None:
-        return common
-    # A size that was found to vary keeps its symbol, or the search would never end.
-    shape = tuple(old if old in varying else new for old, new in zip(given.shape, common.shape))
-    varying.update(new for old, new in zip(given.shape, shape) if isinstance(new, Sym) and new != old)
-    if common.container:
-        shape = tuple(None if dim in varying else dim for dim in shape)  # type: ignore[misc]
-    return common._replace(shape=shape)
-
-
-def _stacked(element: Type, count: Any, axis: int) -> Type:
-    if element.shape is None:
-        return element.plain
-    axis = normal_axis(axis, len(element.shape) + 1)
-    return with_symbols(tensor(element.dtype, (*element.shape[:axis], count, *element.shape[axis:])))
-
-
 def scan_layout(attributes: Attributes, side: str, count: int) -> list[tuple[int, bool]]:
     """For each of Scan's scan inputs or outputs (`side`): its axis, and whether it runs backwards."""
     axes, directions = (attributes.get(f"scan_{side}_{what}", ()) for what in ("axes", "directions"))
     return [(axes[i] if i < len(axes) else 0, i < len(directions) and directions[i] == 1) for i in range(count)]
-
-
-def _scan(node: Node, inputs: list[Type], body: Site) -> list[Type]:
-    count = node.attributes.get("num_scan_inputs", 0)
-    if not 0 < count <= len(inputs) or len(body.proto.output) < len(inputs) - count:
-        raise ValueError("num_scan_inputs does not fit its inputs and its body")
-    trips, slices = None, []
-    for static_type, (axis, _) in zip(inputs[-count:], scan_layout(node.attributes, "input", count)):
-        if static_type.shape is None:
-            slices.append(static_type.plain)
-        else:
-            axis = normal_axis(axis, len(static_type.shape))
-            trips = static_type.shape[axis] if trips is None else trips
-            slices.append(Type(static_type.dtype, static_type.shape[:axis] + static_type.shape[axis + 1 :]))
-    carried, results = _read_body(body, [], inputs[:-count], slices, skip=0)
-    layout = scan_layout(node.attributes, "output", len(results))
-    return carried + [_stacked(static_type, trips, axis) for static_type, (axis, _) in zip(results, layout)]
-
-
-def _sequence_map(node: Node, inputs: list[Type], body: Site) -> list[Type]:
-    results = body.read([with_symbols(Type(static_type.dtype, static_type.shape)) for static_type in inputs])
-    return [map_sizes(static_type.plain, lambda _: None)._replace(container="sequence") for static_type in results]
-
-
-TYPINGS: dict[str, Callable[..., list[Type]]] = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}
-"""Each reads the operator's graphs and gives its output types."""

@@ -62,7 +62,9 @@ PICKING = Trait(KEEPS_SIGN, KEEPS_RANGE)
 """Each element of its result is one of its first input's."""
 ELEMENTWISE = Trait(LOCAL)
 """Each element of its result comes from the same element of each input, after broadcasting."""
-ARITHMETIC = Trait(ELEMENTWISE)
+COMBINING = Trait(ELEMENTWISE)
+"""It has no attributes, any of its inputs may be a whole tensor, and it reads all of them in one pass."""
+ARITHMETIC = Trait(COMBINING)
 """One of the four basic operations, or negation."""
 COMMUTATIVE = Trait(ARITHMETIC)
 MULTIPLICATIVE = Trait(ARITHMETIC, SCALING)
@@ -102,6 +104,10 @@ SIZED_BY_DATA = Trait()
 # What it is to a model.
 LAYER = Trait()
 """A stored tensor that it takes has nearly always been learned."""
+LOOKUP = Trait()
+"""It takes whole entries of its first input, which may be an embedding."""
+SHAPED_BY_NUMBERS = Trait()
+"""Its inputs after the first, such as an exponent or bounds, are nearly always fixed, though they have gradients."""
 PROJECTING = Trait()
 """It starts by multiplying its first input by its second, a matrix. `transA` and `transB` mean what they do in Gemm."""
 PRODUCT = Trait(PROJECTING)
@@ -167,6 +173,8 @@ class Definition:
 
     result: Callable[..., Type | list[Type] | None] | None = None
     """From the attributes and the input types to the output types. With none, or a result of None, ONNX is asked."""
+    read_graphs: NodeFunction | None = None
+    """In place of `result`, if it has branches or a body. It takes the list of input types, and each as a `Site`."""
     counts_outputs: bool = False
     """`result` also takes `outputs`, the number of the node's outputs."""
     elements: Callable[..., tuple[Any, ...] | None] | None = None

@@ -11,6 +11,7 @@ from engine.build.value import Value, op
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import (
     ARITHMETIC,
+    COMBINING,
     COMMUTATIVE,
     COPYING,
     DROPPING,
@@ -23,6 +24,7 @@ from engine.ir.definitions import (
     MULTIPLICATIVE,
     POLE,
     ROOT,
+    SHAPED_BY_NUMBERS,
     VIEW,
     Sign,
 )
@@ -124,7 +126,7 @@ def mod(g: Value, y: Value, a: Value, b: Value) -> Gradients:
     return g, lambda: -g * op.Round((a - y) / b)
 
 
-@rule("Pow", ELEMENTWISE, KEEPS_SIGN, ROOT, wrt=EVERY)
+@rule("Pow", ELEMENTWISE, SHAPED_BY_NUMBERS, KEEPS_SIGN, ROOT, wrt=EVERY)
 def power(g: Value, y: Value, base: Value, exponent: Value, *, guard: Guard) -> Gradients:
     def wrt_base() -> Value | None:
         if not guard.flat:
@@ -169,7 +171,7 @@ def _where_elements(_: Attributes, result: Type, condition: Type, x: Type, y: Ty
     return condition.value and for_each(lambda c, a, b: None if c is None else a if c else b, result, condition, x, y)
 
 
-@rule("Where", ELEMENTWISE, HIDING, wrt=(1, 2), sign=lambda s: min(s[1:]), result=_where_type, elements=_where_elements)
+@rule("Where", COMBINING, HIDING, wrt=(1, 2), sign=lambda s: min(s[1:]), result=_where_type, elements=_where_elements)
 def where(g: Value, y: Value, condition: Value, a: Value, b: Value) -> Gradients:
     return None, lambda: only_where(condition, g), lambda: op.Where(condition, 0.0, g)
 
@@ -186,6 +188,7 @@ def _upgrade_clip(node: Rewrite) -> None:
 @rule(
     "Clip",
     ELEMENTWISE,
+    SHAPED_BY_NUMBERS,
     MASKING,
     DROPPING,
     KEEPS_RANGE,

@@ -42,9 +42,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def define(ops: str, *traits: Trait, **fields: Any) -> None:
-    functions: dict[str, Any] = {
-        key: NodeFunction(fields[key]) for key in ("gradient", "decomposition", "batching") if key in fields
-    }
+    of_nodes = ("gradient", "decomposition", "batching", "read_graphs")
+    functions: dict[str, Any] = {key: NodeFunction(fields[key]) for key in of_nodes if key in fields}
     for op in ops.split():
         assert op not in DEFINITIONS, f"{op} is defined twice"
         for trait in traits:

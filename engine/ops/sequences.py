@@ -8,9 +8,22 @@ from engine.build.control import inline, loop, map_sequences
 from engine.build.tensors import full, reshape, zeros_like
 from engine.build.value import Value, in_forward, named, op, retyped, scalar, vector
 from engine.ir.attributes import Attributes
+from engine.ir.calls import Site
 from engine.ir.definitions import CALLS_GRAPHS, EVERY, FREE, SELECTING
 from engine.ir.graph import Node
-from engine.ir.types import DOUBLE, FLOAT, INT64, Type, common_type, dtype_name, gradient_type, normal_axis, tensor
+from engine.ir.types import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    Type,
+    common_type,
+    dtype_name,
+    gradient_type,
+    map_sizes,
+    normal_axis,
+    tensor,
+    with_symbols,
+)
 from engine.ops.define import Gradients, composite, no_gradient, rule
 from engine.ops.indexing.adjoints import index_add
 from engine.ops.shapes import like_input
@@ -163,7 +176,12 @@ def joined(g: Value, y: Value, sequence: Value, *, axis: int, new_axis: int = 0)
     return op.SplitToSequence(g, lengths, axis=axis)
 
 
-@composite("SequenceMap", CALLS_GRAPHS, wrt=EVERY, flops=1)
+def _mapped_types(inputs: list[Type], *, body: Site) -> list[Type]:
+    results = body.read([with_symbols(Type(static_type.dtype, static_type.shape)) for static_type in inputs])
+    return [map_sizes(static_type.plain, lambda _: None)._replace(container="sequence") for static_type in results]
+
+
+@composite("SequenceMap", CALLS_GRAPHS, wrt=EVERY, flops=1, read_graphs=_mapped_types)
 def mapped(*inputs: Value, node: Node) -> list[Value]:
     body = (node.graphs or {})["body"]
 

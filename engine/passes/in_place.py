@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping
 from engine.build.editor import editing
 from engine.build.value import named
 from engine.cost.sizes import elements
-from engine.ir.definitions import ARITHMETIC, ELEMENTWISE, READS_SHAPE, VIEW
+from engine.ir.definitions import COMBINING, ELEMENTWISE, READS_SHAPE, VIEW
 from engine.ir.graph import CALLEE, Graph, Node
 from engine.ir.inline import Inlined
 from engine.ir.model import Model
@@ -111,8 +111,7 @@ class _Uses:
             return None
         read = [x for x in node.inputs if self.aliases.get(x) == name]
         # These read each element before they write it. A Sum of three would add its last input after overwriting it.
-        reads_first = node.op in ARITHMETIC or node.op == "Where"
-        return node if not read or (reads_first and all(map(self._keeps_places, read))) else None
+        return node if not read or (node.op in COMBINING and all(map(self._keeps_places, read))) else None
 
     def _keeps_places(self, alias: str) -> bool:
         while (node := self.producers.get(alias)) and node.op in ELEMENTWISE:

@@ -7,11 +7,11 @@ the tensor's own rank is applied to the whole at once.
 from engine.build.editor import Editor, rewrite
 from engine.build.tensors import reshape
 from engine.build.value import Value, named, op
+from engine.ir.definitions import COMBINING
 from engine.ir.dims import product
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
 
-_BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Where"})
 FEWEST_ELEMENTS = 256
 
 
@@ -19,7 +19,7 @@ def rank_scalars(model: Model, root: Graph) -> Graph:
     """For the nodes that `root` has added to the model's main graph."""
 
     def applies(node: Node, graph: Graph) -> bool:
-        if graph is not root or node.op not in _BROADCASTING or node.outputs[0] in model.main.types:
+        if graph is not root or node.op not in COMBINING or node.outputs[0] in model.main.types:
             return False
         shape = graph.types[node.outputs[0]].shape
         if not shape or shape[-1] != 1 or not isinstance(size := product(shape), int) or size < FEWEST_ELEMENTS:

@@ -4,7 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from engine.ir.definitions import COMMUTATIVE, COPYING, DEFINITIONS, DEQUANTIZING, LAYER, READS_SHAPE, REARRANGING
+from engine.ir.definitions import (
+    COMMUTATIVE,
+    COPYING,
+    DEFINITIONS,
+    DEQUANTIZING,
+    LAYER,
+    LOOKUP,
+    READS_SHAPE,
+    REARRANGING,
+    SHAPED_BY_NUMBERS,
+)
 from engine.ir.graph import Graph, Node
 from engine.ir.wiring import is_wired, wiring_of
 
@@ -101,7 +111,7 @@ def _roles(graph: Graph, of_called: dict[Graph, dict[str, set[Role]]]) -> dict[s
 
 
 def _is_lookup(node: Node, graph: Graph) -> bool:
-    return node.op in ("Gather", "GatherND") and len(graph.types[node.inputs[0]].shape or ()) >= 2
+    return node.op in LOOKUP and len(graph.types[node.inputs[0]].shape or ()) >= 2
 
 
 def _role(node: Node, position: int, graph: Graph, from_layers: set[str]) -> Role:
@@ -110,8 +120,8 @@ def _role(node: Node, position: int, graph: Graph, from_layers: set[str]) -> Rol
         return "layer"
     if position in DEFINITIONS[node.op].states:
         return "state"
-    if node.op == "Gather" and position == 0 and len(shape) == 2:
+    if position == 0 and len(shape) == 2 and _is_lookup(node, graph):
         return "table"
     if node.op in COMMUTATIVE:
         return "bias" if node.op == "Add" and shape and node.inputs[1 - position] in from_layers else "affine"
-    return "setting" if node.op in ("Pow", "Clip") and position else "other"
+    return "setting" if node.op in SHAPED_BY_NUMBERS and position else "other"

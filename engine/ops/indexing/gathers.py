@@ -16,7 +16,7 @@ from engine.build.tensors import (
 from engine.build.value import Value, named, op
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import LAYOUT, LINEAR, SELECTING
+from engine.ir.definitions import LAYOUT, LINEAR, LOOKUP, SELECTING
 from engine.ir.dims import product
 from engine.ir.graph import Node
 from engine.ir.types import INT64, Type, normal_axis
@@ -61,6 +61,7 @@ def _batched_gather(x: Value, indices: Value, *, node: Node, axis: int = 0) -> B
 @rule(
     "Gather",
     LAYOUT,
+    LOOKUP,
     LINEAR,
     SELECTING,
     bounds=indices_along_axis,
@@ -152,7 +153,7 @@ def _by_row(x: Value, indices: Value, *, node: Node, batch_dims: int = 0) -> Val
     return reshape_like(op.Gather(*addressed_rows(x, indices, batch_dims)), named(node.outputs[0]))
 
 
-@rule("GatherND", LINEAR, SELECTING, bounds=leading_indices, result=_gather_nd_type, decomposition=_by_row)
+@rule("GatherND", LINEAR, LOOKUP, SELECTING, bounds=leading_indices, result=_gather_nd_type, decomposition=_by_row)
 def gather_nd(g: Value, y: Value, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     def pick(source: Value) -> Value:
         return op.GatherND(source, indices, batch_dims=batch_dims)
