@@ -5,8 +5,8 @@ Such an operator is the transpose of its own gradient, so forward mode runs the 
 
 from engine.build.builder import current
 from engine.build.editor import Editor, rewrite
-from engine.build.tensors import full
-from engine.build.value import Value, named, vector
+from engine.build.tensors import full, shape_of
+from engine.build.value import Value, named
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import DEFINITIONS, INTERNAL_DOMAIN, LINEAR
 from engine.ir.graph import Graph, Node
@@ -22,11 +22,11 @@ _ADDED = 2
 
 def adjoint(node: Node, g: Value, x: Value) -> Value | None:
     """In place of the gradient of the first input `x`, if the node is linear in it."""
-    if node.op not in LINEAR or "padding_idx" in node.attributes or None in (x.type.shape, g.type.shape):
+    if node.op not in LINEAR or "padding_idx" in node.attributes:
         return None
     adds = _ADDED in DEFINITIONS[node.op].wrt
     others = ["" if adds and at == _ADDED else name for at, name in enumerate(node.inputs)][1:]
-    inputs = (g.name, vector(x.shape).name, *others)
+    inputs = (g.name, shape_of(x).name, *others)
     return named(current().emit(ADJOINT, inputs, Attributes(of=node), 1, [x.type.plain]).outputs[0])
 
 

@@ -11,11 +11,6 @@ from tests.support.cases import VARIANTS, all_cases
 from tests.support.gradients import assert_close, autodiff, random_seeds, run, session
 
 CASES = all_cases()
-REFUSED = {
-    *[(f"sampling/AffineGrid-{number}", "rankless") for number in (1, 2)],
-    *[(f"selections/TopK-{number}", "rankless") for number in (1, 2, 3)],
-}
-"""What has a gradient but no forward mode, for want of a rank."""
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -28,7 +23,7 @@ def test_forward_mode_matches_finite_differences(name):
     for variant in (variant for variant in VARIANTS if variant not in case.skips):
         print(variant)
         model, feeds = case.build(variant)
-        if variant in case.refuses or (name, variant) in REFUSED:
+        if variant in case.refuses:
             with pytest.raises(Refused, match="cannot be differentiated"):
                 derivative(model, "jvp", **options)
         else:

@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from engine.build.tensors import arange, concat, expand, reduce_sum, reshape, reshape_like, shape_of, zeros_like
+from engine.build.tensors import (
+    arange,
+    concat,
+    expand,
+    reduce_sum,
+    reshape,
+    reshape_like,
+    scatter_add,
+    shape_of,
+    zeros_like,
+)
 from engine.build.value import Value, constant, op, output_of
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import DROPPING, PICKING, SIZED_BY_DATA
@@ -44,7 +54,7 @@ def _upgrade_top_k(node: Rewrite) -> None:
 def top_k(g: list[Value], y: list[Value], x: Value, k: Value, *, axis: int = -1) -> Value:
     if 0 in (g[0].type.shape or ()):  # OpenVINO refuses to compute no indices.
         return zeros_like(x)
-    return op.ScatterElements(zeros_like(x), y[1], g[0], axis=axis)
+    return scatter_add(zeros_like(x), y[1], g[0], axis)  # The transpose of a sum need not look for repeated indices.
 
 
 @rule("Compress", SIZED_BY_DATA, PICKING, DROPPING)

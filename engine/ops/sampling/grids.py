@@ -8,7 +8,7 @@ from engine.build.tensors import matrix_transpose, move_axis, reshape, widened
 from engine.build.value import Value, constant, named, op
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import EVERY, LAYER
+from engine.ir.definitions import EVERY, LAYER, LINEAR
 from engine.ir.dims import Dim, maximum, product
 from engine.ir.graph import Node
 from engine.ir.types import Type, tensor
@@ -85,7 +85,7 @@ def _affine_grid_type(_: Attributes, theta: Type, size: Type) -> Type | None:
     return tensor(theta.dtype, [theta.shape[0] if theta.shape else batch, *space, len(space)])
 
 
-@rule("AffineGrid", result=_affine_grid_type)
+@rule("AffineGrid", LINEAR, result=_affine_grid_type)
 def affine_grid(g: Value, y: Value, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     """The grid is theta times the identity's grid, which gains a coordinate of 1 for the translation."""
     batch, *space, _ = y.shape
