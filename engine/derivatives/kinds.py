@@ -20,6 +20,7 @@ from engine.ir.dims import product
 from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.ir.types import UINT8, Shape, Type
+from engine.passes.blocked_masks import block_masks
 from schemas.derivative import DerivativeOptions
 
 
@@ -73,6 +74,8 @@ class Kinds:
         with self._extending() as editor:
             for y, value in zip(self._of, applied(linear, self._tangents(editor))):
                 self._add(editor, value, y, self._wrt[0] if len(self._wrt) == 1 else None, y)
+        model = self._derivative.model
+        self._derivative.model = model.with_main(block_masks(model, model.main))
         self._memory.check_fits(self._derivative.model.main)
 
     def _hvp(self) -> None:

@@ -12,6 +12,7 @@ from engine.build.control import inline
 from engine.build.editor import Editor, editing, rewrite
 from engine.build.tensors import expand_like
 from engine.build.value import Value, named, scalar
+from engine.derivatives.tangents import with_fewer_passes
 from engine.ir.backward import GRADIENT_PREFIX, Backward
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
@@ -39,7 +40,7 @@ class Point:
     def pushforward(self, of: Sequence[str], wrt: Sequence[str]) -> Backward:
         pair = jvp(self.model, self._between(of, wrt), self._custom, self._catalog)
         self.model = pair.model
-        return pair.backward
+        return replace(pair.backward, graph=with_fewer_passes(self.model, pair.backward.graph))
 
     def add_gradients(self, of: str, wrt: Sequence[str]) -> list[str]:
         """Have the pass compute the gradients of the sum of `of` too, so that they can be differentiated in turn."""

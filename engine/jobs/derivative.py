@@ -39,16 +39,14 @@ def derivative(source: ModelProto, options: DerivativeOptions, context: Context)
             reply = _write(compiled, options)
     if options.verify is None:
         return reply
-    return with_verification(reply, check_derivative(source, options, options.verify, context))
+    return with_verification(reply, check_derivative(compiled, options, options.verify, context))
 
 
-def check_derivative(source: ModelProto, options: DerivativeOptions, request: Verify, context: Context) -> Reply:
-    """Compiling is repeatable, so this compiles the very graph of the reply once more, with its weights in it."""
+def check_derivative(compiled: Derivative, options: DerivativeOptions, request: Verify, context: Context) -> Reply:
     from engine.verify.derivatives import verify
 
     with context.stage("verify"):
-        inner = replace(context, timings={})
-        return verify(compile_derivative(source, options, inner), options, request, inner)
+        return verify(compiled, options, request, context)
 
 
 def compile_derivative(source: ModelProto, options: DerivativeOptions, context: Context) -> Derivative:

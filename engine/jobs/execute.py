@@ -76,7 +76,7 @@ def _execute_derivative(source: ModelProto, options: ExecuteOptions, wanted: Der
     reply = _run_alone(compiled.model, _read_inputs(compiled.forward, options) | tangents, options, context)
     reply["results"] = [result.info() for result in compiled.results]
     if options.verify is not None:
-        reply["verification"] = check_derivative(source, request, options.verify, context)
+        reply["verification"] = check_derivative(compiled, request, options.verify, context)
     return reply
 
 

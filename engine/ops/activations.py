@@ -18,6 +18,7 @@ from engine.ir.definitions import (
     ROW_WISE,
     SCALING,
 )
+from engine.ir.types import FLOAT
 from engine.ir.upgrade import Rewrite
 from engine.ops.batching import along_axes, elementwise_in_first
 from engine.ops.define import Gradients, rule
@@ -86,9 +87,13 @@ def _ramp(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return op.Clip(x * alpha + beta, 0, 1)
 
 
+STEP_SLOPE = 2.0**126
+"""With this slope, a HardSigmoid rises from 0 to 1 among float32's subnormal numbers alone. It counts as a step."""
+
+
 @rule("HardSigmoid", ELEMENTWISE, NEVER_NEGATIVE, MASKING, flops=1, decomposition=_ramp)
-def hard_sigmoid(g: Value, y: Value, x: Value, *, guard: Guard, alpha: float = 0.2) -> Value:
-    return guard.masked(g * alpha, (y > 0) & (y < 1))
+def hard_sigmoid(g: Value, y: Value, x: Value, *, guard: Guard, alpha: float = 0.2) -> Value | None:
+    return None if alpha >= STEP_SLOPE and g.dtype == FLOAT else guard.masked(g * alpha, (y > 0) & (y < 1))
 
 
 @rule("HardSwish", ELEMENTWISE, SCALING, flops=8)

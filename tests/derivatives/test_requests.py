@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from engine.errors import Refused
-from tests.derivatives.running import derivative, operators, results
+from tests.derivatives.running import derivative, operators, results, slopes
 from tests.support.gradients import assert_close, parse, run
 
 rng = np.random.default_rng(0)
@@ -52,6 +52,27 @@ def test_forward_mode_leaves_no_trace_of_the_backward_graph():
     }"""
     emitted = operators(derivative(model, "jvp", wrt=["x"])["graph"])
     assert sorted(emitted) == ["AveragePool", "AveragePool", "Conv", "Conv", "Cos", "Mul", "Sin"]
+
+
+def test_a_relu_of_images_masks_its_tangent_with_a_step_that_has_no_slope():
+    model = """g (float[1, 1, 1, 6] x) => (float[1, 1, 1, 6] y) <float[1, 1, 1, 1] w = {1}> {
+        c = Conv(x, w)  y = Relu(c) }"""
+    x, t = np.float32([[[[-1, -1e-30, 0, 1e-30, 1e30, np.inf]]], [[[1, 2, 3, 4, 5, 6]]]])[:, None]
+    reply = derivative(model, "jvp", wrt=["x"])
+    assert "Greater" not in operators(reply["graph"])
+    np.testing.assert_array_equal(results(reply, {"x": x}, {"x": t})[0].ravel(), [0, 0, 0, 4, 5, 6])
+    again = derivative(reply["graph"], "jacobian", of=["Jvp___y"], wrt=["x"], allowUnused=True)
+    assert not results(again, {"x": x, "Tangent___x": t})[0].any()
+
+
+def test_a_tangent_takes_no_pass_for_a_sign_or_a_count():
+    model = parse("""g (double[N, 3] x) => (double[N, 3] y) <double[3] w = {1, 2, 3}> {
+        h = LayerNormalization(x, w)  y = Softmax(h) }""")
+    feeds, direction = ({"x": rng.normal(size=(2, 3))} for _ in range(2))
+    reply = derivative(model, "jvp", wrt=["x"])
+    assert_close({"y": results(reply, feeds, direction)[0]}, slopes(model, feeds, direction), 1e-3)
+    emitted = operators(reply["graph"])
+    assert ("Neg" in emitted, emitted.count("ReduceMean")) == (False, 4)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 500), (500, 3)])
