@@ -7,6 +7,7 @@ from copy import copy
 from onnx import AttributeProto, FunctionProto, ModelProto
 
 from engine.autodiff.accumulate import zero_gradient
+from engine.autodiff.carried import by_state_names, pass_on_unchanged
 from engine.autodiff.paths import Names, Step
 from engine.autodiff.rule_cache import Contributions
 from engine.build.builder import current
@@ -90,11 +91,13 @@ class CustomGradients:
 
     def for_graph(self, graph: Graph, sources: Names, sinks: Names, node: Node) -> Backward:
         key = self._graphs[graph]
-        entry = self._entries[key]
+        entry = by_state_names(self._entries[key], graph) if graph.kind == "body" else self._entries[key]
         self._check_attributes(key, node)
         source = self._sources.get(key)
         backward = read_backward(self._model, graph, entry, source, node.attributes, strict=graph.id == key)
         _check_ends(backward)
+        if graph.kind == "body":
+            pass_on_unchanged(self._model, backward, sinks)
         _check_covers(backward, sources, sinks)
         return backward
 

@@ -20,6 +20,8 @@ from engine.passes.saved_sizes import pass_sizes_as_shapes
 from engine.passes.shared_sizes import with_size_check
 from engine.targets.target import Pass, Target
 from engine.views.picture import Panel, picture
+from engine.weights.catalog import Catalog
+from engine.weights.constants import record_kinds
 from schemas.autodiff import AutodiffOptions, PairOptions
 
 Reply = dict[str, Any]
@@ -79,7 +81,10 @@ def _graphs(pair: Pair, options: PairOptions, target: Target, feedable: Pass) ->
     if "fwdGraph" in options.include:
         reply["fwdGraph"] = written(apart.model, apart.model.main, is_forward=True)
     if "jointGraph" in options.include:
-        reply["jointGraph"] = written(pair.model, join(pair.backward, pair.own_outputs))
+        joint = reply["jointGraph"] = written(pair.model, join(pair.backward, pair.own_outputs))
+        if not target.fixes_sizes:  # It is the graph that is posted again, to train on a gradient.
+            forward = pair.backward.forward
+            record_kinds(joint.proto.graph, set(forward.weights), Catalog(forward).constants)
     reply["calledGraphsGradInfo"] = {
         called.forward.id: called.info() | {"bwdGraph": write_model(*target.finish(pair.model, called.graph))}
         for called in pair.called

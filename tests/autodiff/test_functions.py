@@ -6,7 +6,16 @@ import pytest
 
 from engine.errors import Refused
 from engine.formats import encode
-from tests.support.gradients import STRATEGIES, assert_close, autodiff, check_gradients, parse, run, run_pair
+from tests.support.gradients import (
+    STRATEGIES,
+    assert_close,
+    autodiff,
+    check_gradients,
+    finite_differences,
+    parse,
+    run,
+    run_pair,
+)
 
 LOCAL = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
 X = np.array([[0.3, -1.2], [0.8, 0.4], [1.4, -0.6]])
@@ -170,3 +179,19 @@ def test_called_graphs_grad_info_can_be_posted_back(strategy):
     second = autodiff(first["fwdGraph"], gradsProvided=["y"], calledGraphsGradInfo=custom, stitchStrategy=strategy)
     onnx.checker.check_model(second["bwdGraph"], full_check=True)
     assert_close(run_pair(second, feeds, {"y": X})[1], run_pair(first, feeds, {"y": X})[1], 1e-12)
+
+
+@pytest.mark.parametrize("strategy", ["SafeAddFwdOutputs", "RecomputeMinimal"])
+def test_the_entry_of_a_scan_that_reads_fed_weights_can_be_posted_back(strategy):
+    model = """g (double[N,2] x, double[2] h) => (double[N,2] y) <double[2,2] w = {0.5, -0.7, 0.9, 0.2}> {
+      last, y = Scan(h, x) <num_scan_inputs = 1, body = cell (before, row) => (after, out) {
+        m = MatMul(before, w)  s = Add(m, row)  after = Sin(s)  out = Tanh(after) }> }"""
+    feeds, options = {"x": X, "h": X[0], "w": W}, {"gradsRequired": ["x", "h", "w"], "stitchStrategy": strategy}
+    first = autodiff(model, weights="inputs", **options)
+    custom = {
+        key: info | {"bwdGraph": encode(info["bwdGraph"], "onnx")}
+        for key, info in first["calledGraphsGradInfo"].items()
+    }
+    second = autodiff(first["fwdGraph"], gradsProvided=["y"], calledGraphsGradInfo=custom, **options)
+    expected = finite_differences(first["fwdGraph"], feeds, {"y": X}, ["x", "h", "w"])
+    assert_close(run_pair(second, feeds, {"y": X})[1], expected, 1e-6)

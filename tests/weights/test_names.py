@@ -188,3 +188,17 @@ def test_a_nameless_table_is_judged_by_the_use_of_its_rows(lookup, last, shape, 
     }}"""
     reply = autodiff(model_with(text, tokens=(6, 4), val_7=shape))
     assert ("val_7" in gradient_names(reply)) == is_learned
+
+
+def test_a_joint_graph_remembers_what_was_learned():
+    model = model_with(
+        """g (float[N,2] x) => (float y) {
+          a = MatMul(x, basis)  b = MatMul(a, w)  c = Sin(b)  y = ReduceSum <keepdims = 0> (c) }""",
+        basis=(2, 2),
+        w=(2, 2),
+    )
+    note = model.graph.value_info.add(name="basis").metadata_props.add()
+    note.key, note.value = "pkg.torch.export.graph_signature.InputSpec.kind", "BUFFER"
+    joint = autodiff(model, loss="y", gradsRequired=["x"], include=["jointGraph"])["jointGraph"]
+    onnx.checker.check_model(joint, full_check=True)
+    assert trained(compile_step(joint, ["*"], loss={"type": "mse", "output": "Gradient___x"})) == ["w"]
