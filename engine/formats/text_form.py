@@ -1,10 +1,12 @@
 """ONNX's textual syntax, which cannot hold every model."""
 
+from collections.abc import Iterable
+from copy import copy
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from engine.errors import Refused, Unreadable, quoted
 from engine.formats.binary_form import too_deep
@@ -27,6 +29,9 @@ def read(text: str) -> ModelProto:
 
 def write(model: ModelProto) -> str:
     """The printer drops what it has no syntax for without a word, so the text is read back and compared."""
+    model = copy(model)
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        _unname_values(nodes)
     try:
         text = onnx.printer.to_text(model)
         lost = _first_difference(model, onnx.parser.parse_model(text))
@@ -38,6 +43,15 @@ def write(model: ModelProto) -> str:
             f"The format `text` cannot hold part of this model: {lost}. Use the form `json` or `onnx`.",
         )
     return text
+
+
+def _unname_values(nodes: Iterable[NodeProto]) -> None:
+    """The name of an attribute's tensor means nothing, and the parser fails on one that needs quotes."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            attribute.t.ClearField("name")
+        elif attribute.HasField("g"):
+            _unname_values(attribute.g.node)
 
 
 def _first_difference(ours: Message, theirs: Message) -> str | None:

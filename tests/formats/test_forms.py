@@ -220,3 +220,13 @@ def test_blobs_are_joined_across_pieces():
     pieces = [b"a", memoryview(bytes(range(256)) * 4000), b"", b"bc", b"d"]
     text = b"".join(dump_json({"x": Blob(pieces), "y": [Blob([])]}))
     assert json.loads(text) == {"x": base64.b64encode(b"".join(pieces)).decode(), "y": [""]}
+
+
+def test_text_holds_a_constant_whose_tensor_has_an_unusual_name():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 18]> g () => (int64[1] y) { y = Constant <value = int64[1] {7}> () }'
+    )
+    model.graph.node[0].attribute[0].t.name = "/model/constants/INT64/[7]"
+    read = onnx.parser.parse_model(encode(model, "text")["data"])
+    assert onnx.numpy_helper.to_array(read.graph.node[0].attribute[0].t) == [7]
+    assert model.graph.node[0].attribute[0].t.name
