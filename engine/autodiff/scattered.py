@@ -10,11 +10,10 @@ from engine.build.builder import number_attributes
 from engine.ir.backward import Backward
 from engine.ir.definitions import COPYING, RESHAPING
 from engine.ir.dims import Dim, atoms, of_atom
-from engine.ir.graph import Node
+from engine.ir.graph import Node, types_at
 from engine.ir.types import INT64, Type
+from engine.ops.indexing.adjoints import is_few
 from engine.ops.sequences import is_unstacking
-
-LEAST_TABLE_ROWS = 1024
 
 
 class Scatter(NamedTuple):
@@ -26,27 +25,47 @@ class Scatter(NamedTuple):
     axis: int
 
 
-def scatters_of(gradient: str, producers: Mapping[str, Node], types: Mapping[str, Type]) -> list[Scatter]:
-    """The scatters that add up to `gradient`, but for its shape and element type. Empty if it is anything else.
+def scatter_of(gradient: str, producers: Mapping[str, Node], types: Mapping[str, Type]) -> Scatter | None:
+    """The scatter that gives `gradient`, but for its shape and element type.
 
-    Those of a sequence set whole rows of its elements stacked.
+    That of a sequence sets whole rows of its elements stacked.
     """
-    found, pending, is_sequence = [], [gradient], bool(types[gradient].container)
+    whole = types[gradient]
+    node = _source(gradient, producers, bool(whole.container))
+    if node is None or not _adds_to_zeros(node, producers, types) or not (shape := types[node.inputs[2]].shape):
+        return None
+    zeros, indices, updates = node.inputs
+    axis = node.attributes.get("axis", 0) % len(shape)
+    if whole.container and (axis or shape[1:] != whole.shape or types[indices].dtype != INT64):
+        return None
+    return Scatter(zeros, indices, updates, axis) if types[zeros].shape else None
+
+
+def _source(name: str, producers: Mapping[str, Node], is_sequence: bool) -> Node | None:
+    node = producers.get(name)
+    while node and (node.op in COPYING or (is_unstacking(node) if is_sequence else node.op in RESHAPING)):
+        node = producers.get(node.inputs[0])
+    return node
+
+
+def scatters_of(gradient: str, producers: Mapping[str, Node], types: Mapping[str, Type]) -> list[Scatter]:
+    """The scatters that add up to `gradient`. Empty if it is anything else."""
+    found, pending = [], [gradient]
     while pending:
-        if (node := producers.get(name := pending.pop())) is None:
-            return []
-        if node.op in COPYING or (is_unstacking(node) if is_sequence else node.op in RESHAPING):
-            pending.append(node.inputs[0])
-        elif node.op == "Add" and all(types[term] == types[name] for term in node.inputs):
+        node = _source(name := pending.pop(), producers, bool(types[name].container))
+        if scatter := scatter_of(name, producers, types):
+            found.append(scatter)
+        elif node and node.op == "Add" and not types[name].container and len({*types_at(types, node.inputs)}) == 1:
             pending += node.inputs
-        elif _adds_to_zeros(node, producers, types) and (shape := types[node.inputs[2]].shape):
-            zeros, indices, updates = node.inputs
-            found.append(Scatter(zeros, indices, updates, axis := node.attributes.get("axis", 0) % len(shape)))
-            if is_sequence and (axis or shape[1:] != types[gradient].shape or types[indices].dtype != INT64):
-                return []
         else:
             return []
     return found
+
+
+def is_sparse(scatter: Scatter, types: Mapping[str, Type]) -> bool:
+    """Keeping many slices for later would cost memory and save no time."""
+    part, whole = (types[name].shape or () for name in (scatter.updates, scatter.zeros))
+    return is_few(part[scatter.axis], whole[scatter.axis])
 
 
 def picked_slices(backward: Backward, captured: Iterable[str], steady: Iterable[str]) -> dict[str, list[Scatter]]:
@@ -58,14 +77,13 @@ def picked_slices(backward: Backward, captured: Iterable[str], steady: Iterable[
     producers, gradients = graph.producers(), dict(zip(backward.outputs, graph.outputs))
     sizes = {size for static_type in backward.forward.types_of(steady) for size in static_type.shape or ()}
 
+    def is_steady(size: Dim) -> bool:
+        return all(of_atom(atom) in sizes or (atom.args and all(map(is_steady, atom.args))) for atom in atoms(size))
+
     def suits(scatter: Scatter, is_sequence: bool) -> bool:
         whole, indices, part = (graph.types[name].shape or () for name in scatter[:3])
-        if not whole or indices != part:
-            return False
         needed = part if is_sequence else (*whole, *part)
-        if not all(of_atom(atom) in sizes for size in needed for atom in atoms(size)):
-            return False
-        return _is_few(part[scatter.axis], whole[scatter.axis])
+        return indices == part and all(map(is_steady, needed)) and is_sparse(scatter, graph.types)
 
     found = {name: scatters_of(gradients[name], producers, graph.types) for name in captured}
     return {
@@ -73,13 +91,6 @@ def picked_slices(backward: Backward, captured: Iterable[str], steady: Iterable[
         for name, scatters in found.items()
         if scatters and all(suits(scatter, bool(backward.forward.types[name].container)) for scatter in scatters)
     }
-
-
-def _is_few(count: Dim, among: Dim) -> bool:
-    """A stack of many slices would cost memory and save no time. An open number of rows of a table is a batch."""
-    if isinstance(count, int):
-        return not isinstance(among, int) or 4 * count <= among
-    return isinstance(among, int) and among >= LEAST_TABLE_ROWS
 
 
 def _adds_to_zeros(node: Node, producers: Mapping[str, Node], types: Mapping[str, Type]) -> bool:

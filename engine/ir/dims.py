@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import count
 from operator import attrgetter, mul
-from typing import TypeAlias
+from typing import TypeAlias, cast
 from weakref import WeakValueDictionary
 from zlib import crc32
 
@@ -286,3 +286,8 @@ def substitute(dim: Dim, bound: dict[Sym, Dim], free: Callable[[Atom], Dim]) -> 
         else:
             bound[dim] = free(atom)
     return bound[dim]
+
+
+def if_large(dim: Dim) -> int:
+    """What `dim` is if every free size is large: enough to order sizes by, where a wrong guess costs only time."""
+    return dim if isinstance(dim, int) else cast(int, substitute(dim, {}, lambda _: 2**20))

@@ -95,13 +95,34 @@ def is_unstacking(node: Node) -> bool:
     return node.op == "SplitToSequence" and len(node.inputs) == 1 and given == {"keepdims": 0}
 
 
-ONE_ELEMENT = Attributes(one_element=True)
-"""Marks a SequenceInsert whose result is zero but for what it inserts. No graph is written with it."""
+_ONE_ELEMENT, _ADDED = Attributes(one_element=True), Attributes(added=True)
+"""They mark SequenceInserts, and no graph is written with them."""
 
 
-def with_added(sequence: Value, x: Value, position: Value) -> Value:
-    """`sequence` with `x` added to one element. The position does not count from the end."""
-    return op.SequenceInsert(op.SequenceErase(sequence, position), op.SequenceAt(sequence, position) + x, position)
+def _marked_insert(sequence: Value, x: Value, position: Value, mark: Attributes) -> Value:
+    inputs = op.SequenceErase(sequence, position).name, x.name, position.name
+    return named(current().emit("SequenceInsert", inputs, mark).outputs[0])
+
+
+def one_element(sequence: Value) -> tuple[Value, Value] | None:
+    """If a gradient is zero but for one element, that and its position, which does not count from the end."""
+    node = current().producers.get(sequence.name)
+    return (named(node.inputs[1]), named(node.inputs[2])) if node and node.attributes is _ONE_ELEMENT else None
+
+
+def add_sequences(a: Value, b: Value) -> Value:
+    """Where `b` is a sum of single elements, only those are added."""
+    producers, elements = current().producers, []
+    rest = b
+    while (node := producers.get(rest.name)) and node.attributes is _ADDED:
+        others, total, position = node.inputs
+        elements.append((named(producers[total].inputs[1]), named(position)))
+        rest = named(producers[others].inputs[0])
+    if not (first := one_element(rest)):
+        return map_sequences(op.Add, a, b, dtype=a.dtype)
+    for x, at in (first, *elements):
+        a = _marked_insert(a, op.SequenceAt(a, at) + x, at, _ADDED)
+    return a
 
 
 @rule("SequenceAt", SELECTING, result=lambda _, sequence, position: Type(sequence.dtype, sequence.shape))
@@ -110,9 +131,8 @@ def element(g: Value, y: Value, sequence: Value, position: Value) -> Value:
     if is_stackable(sequence.type):
         row = reshape(g, (1, *sequence.shape))
         return unstacked(index_add(stacked_zeros(sequence), reshape(position.cast(INT64), [1]), row, 0), sequence)
-    position = _from_start(position, _length(sequence))
-    others = op.SequenceErase(map_sequences(zeros_like, sequence, dtype=g.dtype), position)
-    return named(current().emit("SequenceInsert", (others.name, g.name, position.name), ONE_ELEMENT).outputs[0])
+    zeros = map_sequences(zeros_like, sequence, dtype=g.dtype)
+    return _marked_insert(zeros, g, _from_start(position, _length(sequence)), _ONE_ELEMENT)
 
 
 def _inserted_type(_: Attributes, sequence: Type, x: Type, position: Type | None = None) -> Type:
@@ -144,7 +164,7 @@ def _split_type(attributes: Attributes, x: Type, lengths: Type | None = None) ->
     else:
         sizes, whole = set(lengths.constant or ()), dims[axis]
         size = sizes.pop() if len(sizes) == 1 else None
-        even = lengths.shape != () or (size and isinstance(whole, int) and whole % size == 0)
+        even = lengths.shape != () or size == 1 or (size and isinstance(whole, int) and whole % size == 0)
         dims[axis] = size if even else None
     return _sequence_of(tensor(x.dtype, dims))
 
@@ -168,12 +188,15 @@ def _joined_type(attributes: Attributes, sequence: Type) -> Type:
 def joined(g: Value, y: Value, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
     if new_axis:
         return op.SplitToSequence(g, axis=axis, keepdims=0)
+    return op.SplitToSequence(g, lengths_along(sequence, axis), axis=axis)
+
+
+def lengths_along(sequence: Value, axis: int) -> Value:
+    """Each element's size along that axis."""
     count = _length(sequence)
     if sequence.type.shape and (size := sequence.type.shape[axis]) is not None:
-        lengths = op.Expand(size, op.Unsqueeze(count, [0]))
-    else:
-        lengths = loop(count, [], lambda index, _: [op.Gather(op.Shape(op.SequenceAt(sequence, index)), axis)])[0]
-    return op.SplitToSequence(g, lengths, axis=axis)
+        return op.Expand(size, op.Unsqueeze(count, [0]))
+    return loop(count, [], lambda index, _: [op.Gather(op.Shape(op.SequenceAt(sequence, index)), axis)])[0]
 
 
 def _mapped_types(inputs: list[Type], *, body: Site) -> list[Type]:

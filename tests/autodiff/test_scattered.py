@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.derivatives.running import derivative, results, second_differences
 from tests.support.gradients import assert_close, autodiff, check_gradients, parse, run_pair
 
 RNG = np.random.default_rng(0)
@@ -16,6 +17,12 @@ def looping(reads, x="double[T,2,3]", before="", shape="2,3", dtype="double"):
         d = Identity(c)  at = Gather(order, i)  {reads}  m = Mul(s, r)  t = Sin(m) }}> }}"""
 
 
+def sliced(end, start="Identity(u)"):
+    return f"""three = Constant<value_int=3>()  u = Unsqueeze(at, first)  start = {start}  {end}
+      e = Slice(x, start, end, first)  squares = Mul(e, e)  r = ReduceSum<keepdims=0>(squares, first)"""
+
+
+PAIRS = "b = Shape<end=1>(x)  u = Unsqueeze(one, first)  size = Concat<axis=0>(b, u)  j = Expand(at, size)"
 SPLIT = "q = SplitToSequence<keepdims=0>(x)"
 LOOPS = {
     "rows": (looping("r = Gather(x, at)"), (5, 2, 3)),
@@ -23,6 +30,34 @@ LOOPS = {
     "open sizes": (looping("r = Gather<axis=-1>(x, at)", "double[B,3,T]", shape="B,3"), (2, 3, 5)),
     "two reads": (looping("j = Sub(at, one)  a = Gather(x, at)  e = Gather(x, j)  r = Mul(a, e)"), (5, 2, 3)),
     "GatherND": (looping("j = Unsqueeze(at, first)  r = GatherND(x, j)"), (5, 2, 3)),
+    "GatherND of a batch": (
+        looping(f"{PAIRS}  r = GatherND<batch_dims=1>(x, j)", "double[B,T,3]", shape="B,3"),
+        (2, 5, 3),
+    ),
+    "GatherElements": (
+        looping(
+            "row = Constant<value_ints=[1,2,3]>()  j = Expand(at, row)  e = GatherElements(x, j)  r = Squeeze(e, first)"
+        ),
+        (5, 2, 3),
+    ),
+    "Slice": (looping(sliced("end = Add(start, one)")), (5, 2, 3)),
+    "windows that cross either end": (looping(sliced("end = Add(start, three)")), (5, 2, 3)),
+    "windows longer than the tensor": (looping(sliced("end = Add(three, start)")), (2, 2, 3)),
+    "windows of nothing": (looping(sliced("end = Add(start, three)")), (0, 2, 3)),
+    "chunks": (looping(sliced("next = Add(u, one)  end = Mul(next, three)", "Mul(u, three)")), (11, 2, 3)),
+    "chunks that stop at the end": (
+        looping(sliced("size = Shape<end=1>(x)  stop = Add(start, three)  end = Min(stop, size)")),
+        (5, 2, 3),
+    ),
+    "a Slice along two axes": (
+        looping(
+            "u = Unsqueeze(at, first)  start = Concat<axis=0>(first, u)  span = Constant<value_ints=[2,1]>()"
+            "  end = Add(start, span)  e = Slice(x, start, end)  axis = Constant<value_ints=[1]>()"
+            "  r = ReduceSum<keepdims=0>(e, axis)",
+            "double[3,T,3]",
+        ),
+        (3, 5, 3),
+    ),
     "sequence": (looping("r = SequenceAt(q, at)", before=SPLIT), (5, 2, 3)),
     "two elements": (
         looping("a = SequenceAt(q, at)  e = SequenceAt(q, one)  r = Mul(a, e)", before=SPLIT),
@@ -48,6 +83,7 @@ def in_loops(graph, inside=False):
 def test_a_loop_scatters_once_after_its_last_trip(case, trips):
     model, shape = LOOPS[case]
     reply = check_gradients(model, feeds(trips, shape), ["SafeAddFwdOutputs", "RecomputeMinimal"])
+    assert "ScatterElements" in [node.op_type for node in reply["bwdGraph"].graph.node]
     assert not {"ScatterElements", "SequenceInsert", "Loop"}.intersection(in_loops(reply["bwdGraph"].graph))
 
 
@@ -90,8 +126,69 @@ def test_reading_every_element_builds_one_sequence(split):
     assert len(built) == 1
 
 
-def test_a_loop_over_a_ragged_sequence():
+@pytest.mark.parametrize("other", ["Identity(u)", "SequenceAt(q, one)"])
+def test_a_loop_over_a_ragged_sequence(other):
     before = "lengths = Constant<value_ints=[1,2,1,3,1]>()  q = SplitToSequence(x, lengths)"
-    model = looping("e = SequenceAt(q, at)  r = ReduceSum<keepdims=0>(e, first)", before=before)
+    reads = f"u = SequenceAt(q, at)  v = {other}  e = Concat<axis=0>(u, v)  r = ReduceSum<keepdims=0>(e, first)"
+    model = looping(reads, before=before)
     reply = check_gradients(model, feeds(5, (8, 2, 3)), ["SafeAddFwdOutputs"])
     assert "Loop" not in in_loops(reply["bwdGraph"].graph)
+
+
+def test_a_slice_of_any_length_is_summed():
+    check_gradients(looping(sliced("end = Mul(start, three)")), feeds(5, (5, 2, 3)), ["SafeAddFwdOutputs"])
+
+
+def summed_slice(end):
+    return f"a# = Unsqueeze(at#, first)  b# = Add(a#, {end})  r# = Slice(x, a#, b#, first)"
+
+
+READS = {
+    "Gather": "r# = Gather(x, at#)",
+    "Slice": summed_slice("one"),
+    "windows": summed_slice("twenty"),
+    "two axes": "a# = Mul(at#, corner)  b# = Add(a#, one)  r# = Slice(x, a#, b#)",
+    "GatherND": "a# = Unsqueeze(at#, first)  r# = GatherND(x, a#)",
+    "GatherElements": "a# = Expand(at#, row)  r# = GatherElements(x, a#)",
+    "SequenceAt": "r# = SequenceAt(even, at#)",
+    "uneven elements": "r# = SequenceAt(uneven, at#)",
+}
+PLACES = [*range(20), 3, -1, -4]
+
+
+def unrolled(read, rows, fed):
+    """One read for each of `PLACES`, which are constants or else `fed`."""
+    position = "i# = Constant<value_int=#>()  at# = Gather(order, i#)" if fed else "at# = Constant<value_int=@>()"
+    step = f"{position}  {READS[read]}  s# = Sin(r#)  t# = ReduceSum<keepdims=0>(s#)"
+    steps = "  ".join(step.replace("#", str(i)).replace("@", str(at)) for i, at in enumerate(PLACES))
+    return parse(f"""g (double[{rows},2] x, int64[K] order, int64[L] lengths) => (double y)
+      <int64[1] first = {{0}}, int64[1] one = {{1}}, int64[1] twenty = {{20}}, int64[2] row = {{1, 2}},
+       int64[2] corner = {{1, 0}}> {{
+      even = SplitToSequence(x)  uneven = SplitToSequence(x, lengths)  {steps}
+      y = Sum({", ".join(f"t{i}" for i in range(len(PLACES)))}) }}""")
+
+
+@pytest.mark.parametrize(("rows", "fed"), [("T", False), ("T", True), (140, False)])
+@pytest.mark.parametrize("read", READS)
+def test_an_unrolled_recurrence_builds_few_tensors_of_its_inputs_size(read, rows, fed):
+    size = 140 if rows == 140 else 22
+    lengths = np.array([2, 0, *[1] * 19, size - 21])
+    given = {"x": RNG.normal(size=(size, 2)), "order": np.array(PLACES), "lengths": lengths}
+    graph = check_gradients(unrolled(read, rows, fed), given, ["SafeAddFwdOutputs"])["bwdGraph"].graph
+    producers, terms, pending = {node.output[0]: node for node in graph.node}, 0, [graph.output[0].name]
+    while pending:
+        node = producers[pending.pop()]
+        assert node.op_type != "SequenceInsert"
+        if node.op_type in ("Add", "Identity", "ConcatFromSequence"):
+            pending += node.input
+        else:
+            terms += 1
+    assert terms <= 4
+
+
+@pytest.mark.parametrize("case", ["Slice", "chunks", "GatherND of a batch"])
+def test_second_derivatives_through_a_loop(case):
+    model, shape = LOOPS[case]
+    given = feeds(5, shape)
+    [hessian] = results(derivative(model, "hessian", wrt=["x"]), given)
+    assert_close({"x": hessian}, {"x": second_differences(parse(model), given, "y", "x", "x")}, 1e-4)

@@ -4,11 +4,18 @@ from collections.abc import Callable, Sequence
 
 from engine.build.tensors import arange, expand, full, indicator, reshape, reshape_like, scatter_add, shape_of, widened
 from engine.build.value import Value, op, retyped
-from engine.ir.dims import Dim, product
+from engine.ir.dims import Dim, if_large, product
 from engine.ir.types import INT64, Shape, Type
 
 FEW_ROWS = 128
 """Up to here, a product with one-hot rows is quicker than ScatterElements, which moves one element at a time."""
+LEAST_TABLE_ROWS = 1024
+
+
+def is_few(count: Dim, among: Dim) -> bool:
+    """Whether that many slices are a small part of a tensor. An open number of rows of a table is a batch."""
+    is_batch = not isinstance(count, int) and isinstance(among, int) and among >= LEAST_TABLE_ROWS
+    return is_batch or 4 * if_large(count) <= if_large(among)
 
 
 def with_size(shape: Sequence[Dim], axis: int, *sizes: Dim) -> Shape:
@@ -49,12 +56,17 @@ def index_add(into: Value, indices: Value, slices: Value, axis: int) -> Value:
 
 def ungather(g: Value, indices: Value, axis: int, size: Dim) -> Value:
     """The gradient of gathering the vector `indices` along an axis of that size."""
-    shape, wide = with_size(g.shape, axis, size), widened(g)
-    match shape:
+    match with_size(g.shape, axis, size):
         case (int(rows), int(width)) if axis == 0 and 0 < rows <= min(width, FEW_ROWS):
             chosen = op.Equal(along(arange(rows), 0, 2), from_the_front(indices, rows))
-            return (indicator(chosen, wide) @ wide).cast(g.dtype)
-    return index_add(full(shape, 0, wide.dtype), indices, wide, axis).cast(g.dtype)
+            return (indicator(chosen, widened(g)) @ widened(g)).cast(g.dtype)
+    return among_zeros(g, indices, axis, size)
+
+
+def among_zeros(slices: Value, indices: Value, axis: int, size: Dim) -> Value:
+    """`index_add` to zeros that have `size` along the axis."""
+    wide = widened(slices)
+    return index_add(full(with_size(wide.shape, axis, size), 0, wide.dtype), indices, wide, axis).cast(slices.dtype)
 
 
 def uncopy(g: Value, x: Value, copy: Callable[[Value], Value]) -> Value:

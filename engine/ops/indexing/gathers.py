@@ -23,7 +23,7 @@ from engine.ir.types import INT64, Type, normal_axis
 from engine.ops.batching import Batch, Batched, again, along_axes, as_rows_of_one, member_shape, merged
 from engine.ops.define import Gradient, Placed, rule
 from engine.ops.elements import Elements, as_array, as_elements
-from engine.ops.indexing.adjoints import along, from_the_front, numbered, uncopy, ungather, with_size
+from engine.ops.indexing.adjoints import along, from_the_front, uncopy, ungather, with_size
 from engine.ops.shapes import indices_along_axis, leading_indices
 
 
@@ -155,12 +155,7 @@ def _by_row(x: Value, indices: Value, *, node: Node, batch_dims: int = 0) -> Val
 
 @rule("GatherND", LINEAR, LOOKUP, SELECTING, bounds=leading_indices, result=_gather_nd_type, decomposition=_by_row)
 def gather_nd(g: Value, y: Value, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    def pick(source: Value) -> Value:
-        return op.GatherND(source, indices, batch_dims=batch_dims)
-
-    if x.type.shape is None or not indices.type.shape or not isinstance(depth := indices.shape[-1], int):
-        return uncopy(g, x, pick)
-    indexed, rest = x.shape[: batch_dims + depth], x.shape[batch_dims + depth :]
-    count = product(indices.shape[:-1])
-    rows = reshape(pick(numbered(indexed)), [count])
-    return reshape(ungather(reshape(g, (count, product(rest))), rows, 0, product(indexed)), x.shape)
+    if x.type.shape is None or not indices.type.shape or not isinstance(indices.shape[-1], int):
+        return uncopy(g, x, lambda positions: op.GatherND(positions, indices, batch_dims=batch_dims))
+    matrix, rows = addressed_rows(x, indices, batch_dims)
+    return reshape(ungather(reshape(g, (*rows.shape, matrix.shape[1])), rows, 0, matrix.shape[0]), x.shape)

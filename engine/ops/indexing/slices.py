@@ -9,12 +9,13 @@ from engine.build.tensors import arange, concat, flip, full, pad, reshape
 from engine.build.value import Value, op, vector
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import LAYOUT, LINEAR, SELECTING
-from engine.ir.dims import Dim, Sym, is_natural, maximum, minimum
+from engine.ir.dims import Dim, Sym, if_large, is_natural, maximum, minimum
 from engine.ir.types import INT64, Shape, Type, normal_axes, tensor
 from engine.ops.batching import along_axes
 from engine.ops.define import Gradient, Placed, rule
 from engine.ops.elements import Elements, as_array, as_elements
-from engine.ops.indexing.adjoints import shaped, uncopy, ungather, with_size
+from engine.ops.indexing.adjoints import among_zeros, from_the_front, is_few, shaped, uncopy, ungather, with_size
+from engine.ops.indexing.spans import longest_span
 from engine.ops.shapes import entries, steps_between
 
 LONGEST_STEP = 16
@@ -115,6 +116,7 @@ def sliced(
     if not taken:
         return uncopy(g, x, lambda positions: op.Slice(positions, starts, ends, axes, steps))
     margins: dict[int, tuple[Dim, Dim]] = {}
+    picked = None
     for entry, (axis, cut) in enumerate(taken.items()):
         size = x.shape[axis]
         if cut and cut.step == 1:
@@ -124,14 +126,24 @@ def sliced(
             g = _unstride(g, axis, cut, size)
         else:
             start, end, step = (given and op.Gather(given, [entry]).cast(INT64) for given in (starts, ends, steps))
-            if step is None or step.constant == (1,):
-                g = _pad_from(g, axis, op.Shape(op.Slice(arange(size), [0], start)), size)
-            else:
+            if step and step.constant != (1,):
                 g = ungather(g, shaped(op.Slice(arange(size), start, end, [0], step), [g.shape[axis]]), axis, size)
-    if len(margins) == 1:
-        ((axis, (before, _)),) = margins.items()
-        return Placed(g, axis, before)
-    return pad(g, margins)
+                continue
+            assert start
+            first = op.Min(op.Max(from_the_front(start, size), 0), size)
+            if not picked and (span := longest_span(starts, ends, entry)) and is_few(span, size):
+                picked = axis, first, minimum(span, size), size
+            else:
+                g = _pad_from(g, axis, first, size)
+    if picked:
+        return _scatter_from(pad(g, margins), *picked)
+    if not margins:
+        return g
+    axis, *others = margins
+    if others:  # Many slices of one tensor are joined along the axis of which they take least.
+        axis = max(margins, key=lambda axis: if_large(x.shape[axis]) / max(if_large(g.shape[axis]), 1))
+        g = pad(g, {other: amounts for other, amounts in margins.items() if other != axis})
+    return Placed(g, axis, margins[axis][0])
 
 
 def _unstride(g: Value, axis: int, cut: Cut, size: Dim) -> Value:
@@ -151,3 +163,10 @@ def _pad_from(g: Value, axis: int, start: Value, size: Dim) -> Value:
     only_axis = vector([int(other == axis) for other in range(g.rank)])
     pads = concat([only_axis * start, only_axis * (vector([size - g.shape[axis]]) - start)], 0)
     return shaped(op.Pad(g, pads), with_size(g.shape, axis, size))
+
+
+def _scatter_from(g: Value, axis: int, start: Value, count: Dim, size: Dim) -> Value:
+    """The same as a scatter of `count` slices, which sums and loops can put off: see autodiff/scattered.py."""
+    filler = full(with_size(g.shape, axis, count - g.shape[axis]), 0, g.dtype)
+    slices = shaped(concat([g, filler], axis), with_size(g.shape, axis, count))
+    return among_zeros(slices, shaped(op.Min(arange(count) + start, size - 1), [count]), axis, size)
