@@ -18,15 +18,15 @@ from engine.autodiff.rule_cache import Contributions
 from engine.autodiff.scattered import Scatter, picked_slices
 from engine.build.builder import current
 from engine.build.control import inline, loop, scan
-from engine.build.tensors import flip, full, move_axis, reshape, reshape_like, scatter_add, widened
+from engine.build.tensors import expand, flip, full, move_axis, reshape, reshape_like, scatter_add, widened
 from engine.build.value import Value, named, op
 from engine.ir.backward import Backward
 from engine.ir.calls import scan_layout
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
 from engine.ir.types import Rebinding, Shape, Type, gradient_type
-from engine.ir.wiring import wiring_of
-from engine.ops.indexing.adjoints import with_size
+from engine.ir.wiring import Carried, looked_up, wiring_of
+from engine.ops.indexing.adjoints import along, with_size
 from engine.ops.sequences import stacked_zeros, unstacked
 
 
@@ -53,6 +53,20 @@ def stitch_body(model: Model, backward: Backward) -> None:
     recompute(model, backward, set(backward.saved).difference(body.inputs, read), read)
 
 
+def invariants(node: Node, body: Graph) -> list[Carried]:
+    """The carried tensors that the body only hands on. They are as good as captured, and need no history."""
+    copied = {
+        inner.outputs[0]: inner.inputs[0] for inner in body.nodes if inner.op == "Identity" and not inner.detached
+    }
+    return [
+        c
+        for c in wiring_of(node, body).carried
+        if copied.get(c.after, c.after) == c.before
+        and body.outputs.count(c.after) == 1
+        and not body.types[c.before].container.startswith("optional")
+    ]
+
+
 def loop_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, Backward]) -> Contributions:
     body = (step.node.graphs or {})["body"]
     # A body that ignores what it is handed has no backward graph, yet after no trips a gradient passes.
@@ -70,12 +84,17 @@ class ReversedLoop:
         self.given = {name: gradient for name, gradient in zip(node.outputs, g) if gradient}
         provided, required, count = set(backward.provided), set(backward.outputs), len(wiring.carried)
 
+        # A custom gradient may take an invariant's gradient from the next iteration, like any other's.
+        self.handed_on = [c for c in invariants(node, body) if c.after not in provided]
+        fixed = [*body.captured_inputs, *(c.before for c in self.handed_on)]
         self.carried = [
-            c for c in wiring.carried if c.before in required or c.after in provided or c.final in self.given
+            c
+            for c in wiring.carried
+            if c not in self.handed_on and (c.before in required or c.after in provided or c.final in self.given)
         ]
-        captured = [name for name in body.captured_inputs if name in required and name in self.wanted]
+        captured = [name for name in fixed if name in required and name in self.wanted]
         states = body.inputs[:count] if node.op == "Scan" else []
-        self.picked = picked_slices(backward, captured, states + body.captured_inputs)
+        self.picked = picked_slices(backward, captured, states + fixed)
         self.summed = [name for name in captured if name not in self.picked]
         scanned = body.declared_inputs[count:] if node.op == "Scan" else []
         self.scanned = _stacked(node, "input", [(name, self.outer[name]) for name in scanned])
@@ -83,7 +102,7 @@ class ReversedLoop:
         results = _stacked(node, "output", [(inner, named(outer)) for inner, outer in wiring.outputs[count:]])
         self.emitted = [entry._replace(whole=self._seed(entry.whole)) for entry in results if entry.name in provided]
 
-        recorded = [name for name in backward.saved if name not in (*body.captured_inputs, *scanned)]
+        recorded = [name for name in backward.saved if name not in (*fixed, *scanned)]
         recorded += [
             c.before for c in self.carried if c.before not in required and not keeps_its_shape(node, body, c.before)
         ]
@@ -98,13 +117,17 @@ class ReversedLoop:
             self.trips = named(node.inputs[0]) if self.counter else self.histories[recorded[0]].length()
 
     def _fits_a_scan(self, node: Node, body: Graph) -> bool:
-        """A Scan takes only tensors that keep their shapes, and ONNX Runtime's needs at least one trip."""
+        """A Scan takes only tensors that keep their shapes, and ONNX Runtime's needs at least one trip.
+
+        Some runtimes' must also carry what it reads from outside, which would copy a whole table in each trip.
+        """
         starts = all((named(name).constant or (0,))[0] > 0 for name in node.inputs[:2] if name)
         steady = [*self.histories, *self.summed, *(carried.before for carried in self.carried)]
         return (
             starts
             and bool(self.histories)
             and not self.counter
+            and not looked_up(body)
             and all(keeps_its_shape(node, body, name) for name in steady)
         )
 
@@ -120,6 +143,9 @@ class ReversedLoop:
         for name, gradient in zip(names, results):
             if name in self.wanted:
                 yield self.outer[name].name, gradient.cast(gradient_type(self.outer[name].type).dtype)
+        for carried in self.handed_on:
+            if carried.final in self.given and carried.before in self.wanted:
+                yield self.outer[carried.before].name, self.given[carried.final]
         stacks = iter(results[len(names) :])
         for entry, gradient in zip(self.sliced, stacks):
             gradient = flip(gradient, [0]) if entry.backwards else gradient
@@ -137,7 +163,11 @@ class ReversedLoop:
             outside(static_type) for static_type in self.backward.graph.types_of((scatter.zeros, scatter.updates))
         )
         shape = each.shape or ()
-        indices, updates = (_joined(stack, shape, axis) for stack in (indices, updates))
+        updates = _joined(updates, shape, axis)
+        if len({static_type.shape for static_type in self.backward.graph.types_of(scatter[1:3])}) == 1:
+            indices = _joined(indices, shape, axis)
+        else:
+            indices = expand(along(reshape(indices, [updates.shape[axis]]), axis, updates.rank), updates.shape)
         if x.type.container:
             return unstacked(scatter_add(stacked_zeros(x), indices, updates, axis), x)
         return reshape_like(scatter_add(full(into.shape or (), 0, into.dtype), indices, updates, axis), x)

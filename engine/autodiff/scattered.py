@@ -9,7 +9,7 @@ from typing import NamedTuple
 from engine.build.builder import number_attributes
 from engine.ir.backward import Backward
 from engine.ir.definitions import COPYING, RESHAPING
-from engine.ir.dims import Dim, atoms, of_atom
+from engine.ir.dims import Dim, atoms, of_atom, product
 from engine.ir.graph import Node, types_at
 from engine.ir.types import INT64, Type
 from engine.ops.indexing.adjoints import is_few
@@ -85,9 +85,18 @@ def picked_slices(backward: Backward, captured: Iterable[str], steady: Iterable[
         needed = part if is_sequence else (*whole, *part)
         return indices == part and all(map(is_steady, needed)) and is_sparse(scatter, graph.types)
 
+    def compact(scatter: Scatter) -> Scatter:
+        """Indices that are the same for a whole slice are stacked once. tract cannot stack an Expand at all."""
+        node, part = producers.get(scatter.indices), graph.types[scatter.updates].shape or ()
+        if node and node.op == "Expand" and (shape := graph.types[node.inputs[0]].shape) is not None:
+            along = (part[scatter.axis], *[1] * (len(part) - 1 - scatter.axis))
+            if shape == along or product(shape) == part[scatter.axis] == 1:
+                return scatter._replace(indices=node.inputs[0])
+        return scatter
+
     found = {name: scatters_of(gradients[name], producers, graph.types) for name in captured}
     return {
-        name: scatters
+        name: list(map(compact, scatters))
         for name, scatters in found.items()
         if scatters and all(suits(scatter, bool(backward.forward.types[name].container)) for scatter in scatters)
     }

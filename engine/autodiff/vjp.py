@@ -7,7 +7,7 @@ from engine.autodiff.assemble import assemble
 from engine.autodiff.calls import call_gradients, if_gradients
 from engine.autodiff.custom import CustomGradients
 from engine.autodiff.hazards import DROPPED, UNBOUNDED, Hazards, marks_across_calls
-from engine.autodiff.loops import loop_gradients, stitch_body
+from engine.autodiff.loops import invariants, loop_gradients, stitch_body
 from engine.autodiff.paths import Names, Path, PathFinder, Step
 from engine.autodiff.recompute import recompute
 from engine.autodiff.rule_cache import Contributions
@@ -133,6 +133,8 @@ class _Differentiation:
 
     def _backward_of(self, node: Node, graph: Graph, path: Path) -> Backward:
         sources, sinks = self._demands.get(graph, (path.sources, path.sinks))
+        if graph.kind == "body" and not self.custom.has(graph):
+            sinks = sinks.difference(carried.after for carried in invariants(node, graph))
         if (key := (graph, sources, sinks)) not in self.called:
             if self.custom.has(graph):
                 backward = self.custom.for_graph(graph, sources, sinks, node)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.ir.definitions import CONTROL_FLOW
+from engine.ir.definitions import CONTROL_FLOW, READS_SHAPE, SELECTING
 from engine.ir.graph import CALLEE, Graph, Node
 
 
@@ -38,3 +38,13 @@ def wiring_of(node: Node, graph: Graph) -> Wiring:
     count = len(inputs) - node.attributes.get("num_scan_inputs", 0) if graph.kind == "body" else 0
     carried = [Carried(*entry, *result) for entry, result in zip(inputs[:count], outputs)]
     return Wiring(graph, inputs + list(zip(node.capture_positions(graph), graph.captured_inputs)), outputs, carried)
+
+
+def looked_up(body: Graph) -> set[str]:
+    """The captured tensors of which the body only reads parts."""
+    parts, wholes = set[str](), set(body.outputs)
+    for node in body.nodes:
+        if node.op in SELECTING:
+            parts.add(node.inputs[0])
+        wholes.update(node.inputs[node.op in SELECTING or node.op in READS_SHAPE :])
+    return parts.intersection(body.captured_inputs) - wholes

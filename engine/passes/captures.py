@@ -26,7 +26,18 @@ def carry_scan_captures(model: Model, root: Graph) -> Graph:
         return root
     posted = model.source.graph
     own_inputs = {entry.name for entry in posted.input} - {tensor.name for tensor in posted.initializer}
-    return rewrite(model, root, applies, _carried)
+    return root if _captures_data(model.main, own_inputs) else rewrite(model, root, applies, _carried)
+
+
+def _captures_data(main: Graph, own_inputs: set[str]) -> bool:
+    """OpenVINO then refuses the model itself, and a state would only be copied in each trip for nothing."""
+    scans = [node for node in main.nodes if node.op == "Scan" and node.proto is not None]
+    captured = {name for node in scans for name in node.inputs[len(node.own_inputs) :]}
+    data = set(own_inputs)
+    for node in main.nodes if captured else ():
+        if not data.isdisjoint(node.inputs):
+            data.update(node.outputs)
+    return not data.isdisjoint(captured)
 
 
 def _carried(editor: Editor, node: Node) -> list[Value]:

@@ -92,6 +92,21 @@ def test_a_tensor_that_is_also_read_whole_is_summed():
     check_gradients(looping(reads), feeds(5, (5, 2, 3)), ["SafeAddFwdOutputs"])
 
 
+HANDING_ON = """g (int64 n, int64[K] order, double[T,2,3] x, double[2,3] h) => (double[2,3] y, double[T,2,3] same) {
+  y, same = Loop(n, "", h, x) <body = b (int64 i, bool c, double[2,3] s, double[T,2,3] u)
+    => (bool d, double[2,3] t, double[T,2,3] v) {
+    d = Identity(c)  v = Identity(u)  at = Gather(order, i)  r = Gather(READ, at)  m = Mul(s, r)  t = Sin(m) }> }"""
+
+
+@pytest.mark.parametrize("trips", [0, 5])
+@pytest.mark.parametrize("read", "uvx")
+def test_a_tensor_that_is_only_handed_on_is_as_good_as_captured(read, trips):
+    reply = check_gradients(HANDING_ON.replace("READ", read), feeds(trips, (5, 2, 3)))
+    assert "ScatterElements" not in in_loops(reply["bwdGraph"].graph)
+    [loop] = [node for node in reply["fwdGraph"].graph.node if node.op_type == "Loop"]
+    assert len(loop.output) <= 4  # Only the state and the iteration number are recorded.
+
+
 def test_half_precision():
     given = feeds(5, (5, 2, 3))
     halves = given | {name: given[name].astype(np.float16) for name in "xh"}
@@ -109,6 +124,8 @@ def test_a_scan_that_looks_up_a_batch_of_rows_in_a_table():
     given = {"ids": np.array([[1, 7], [7, 7], [-1, 0]]), "table": RNG.normal(size=(1024, 1)), "h": np.ones((2, 1))}
     reply = check_gradients(model, given, ["SafeAddFwdOutputs"])
     assert "ScatterElements" not in in_loops(reply["bwdGraph"].graph)
+    [scan] = [node for node in reply["bwdGraph"].graph.node if node.op_type == "Scan"]
+    assert "table" not in scan.input  # As a state, it would be copied in each trip.
 
 
 @pytest.mark.parametrize("split", [SPLIT, "q = SplitToSequence(x, lengths)"], ids=["alike", "ragged"])

@@ -20,6 +20,7 @@ SLICE = {
     ("onnxruntime", "onnxruntime"): [*TRAPS, *(f"export/{name}_dynamo" for name in ("bert", "resnet", "convnext"))],
 }
 UNFIT = {
+    ("openvino", "trap/scan_with_lookup"),
     ("tract", "trap/compress"),
     ("tract", "trap/loop"),
     ("openvino", "trap/square_in_function"),

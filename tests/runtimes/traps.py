@@ -73,6 +73,12 @@ TRAPS = {
                 => (float[n,3] next) { p = MatMul(s, w) q = Add(p, e) next = Tanh(q) }>(h, x) }""",
         {"h": (2, 3), "x": (4, 2, 3), "w": (3, 3)},
     ),
+    "scan_with_lookup": (
+        """g (float[3] h, float[t,3] x) => (float[3] last) <int64[3] order = {2, 0, 2}> {
+            last = Scan<num_scan_inputs=1, body=b (float[3] s, int64 at) => (float[3] next) {
+                e = Gather(x, at) q = Mul(s, e) next = Tanh(q) }>(h, order) }""",
+        {"h": (3,), "x": (4, 3)},
+    ),
     "rnn": (
         """g (float[3,2,2] x, float[1,2,2] w, float[1,2,2] wr) => (float[3,1,2,2] y) {
             y = RNN<hidden_size=2>(x, w, wr) }""",
