@@ -19,6 +19,8 @@ LITERAL = re.compile(
     r"|(new_)?(zeros|ones|full|arange)(_like)?(_\d+)?"
 )
 """What TensorFlow, Paddle and torch.export call a tensor that is written in the model's code."""
+WHOLE_FORM = re.compile(r"(t|numpy_t|transpose|permute|clone|contiguous|alias|_to_copy|to)(_\d+)?")
+"""What torch.export calls a result that holds all elements of another tensor."""
 QUANTIZED = re.compile(r"_(quantized|Q\d+(G\d+)?|Bnb4)$")
 SCALE = re.compile(r"_(scales?|absmax|zero_points?|zp)$")
 

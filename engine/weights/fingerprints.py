@@ -14,6 +14,7 @@ from engine.ir.types import FLOATS
 
 WeightBytes = Callable[[TensorProto], memoryview | None]
 _SAMPLES_PER_AXIS = 16
+_DIGITS = 16
 
 
 def stored_values(tensor: TensorProto, read: WeightBytes) -> NDArray[Any] | None:
@@ -32,11 +33,22 @@ class Fingerprints:
     """Those that a client took of the external data that it did not send."""
 
     def of(self, tensor: TensorProto) -> str | None:
-        """A digest of evenly spaced elements, the same for a matrix and its transpose. None without the values."""
+        """A digest of evenly spaced elements, then one of their transpose. None without the values."""
         if (values := stored_values(tensor, self.read)) is None:
             return self.given.get(_place(tensor))
         sample = values[tuple(slice(None, None, size // _SAMPLES_PER_AXIS + 1) for size in values.shape)]
-        return min(sha256(form.tobytes()).hexdigest()[:16] for form in (sample, sample.T))
+        return "".join(sha256(form.tobytes()).hexdigest()[:_DIGITS] for form in (sample, sample.T))
+
+    def hint(self, tensor: TensorProto) -> object:
+        """Equal for a matrix and its transpose. It reads one element, where `of` reads from many pages of a file."""
+        if (values := stored_values(tensor, self.read)) is None:
+            return frozenset({digests := self.of(tensor) or "", transposed(digests)})
+        return values.flat[:1].tobytes()
+
+
+def transposed(fingerprint: str) -> str:
+    """That of the transposed matrix."""
+    return fingerprint[_DIGITS:] + fingerprint[:_DIGITS]
 
 
 def take_fingerprints(model: ModelProto, read: WeightBytes) -> dict[str, str]:

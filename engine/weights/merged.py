@@ -78,7 +78,7 @@ class Merges:
         read = [next(filter(None, map(traces.placeholders, (*use.views, use.node))), ()) for use in uses]
         if all(read) and not any(use.views for use in uses):
             return roles if set(read[0]).intersection(*read) else list(zip(read, roles))
-        modules = [traces.module_of(use.node) for use in uses]
+        modules = self._modules(weight, uses)
         if _is_fresh(tensor) or self._lost_siblings(weight):
             return list(zip(modules, roles)) if all(modules) else range(len(uses))
         return ()
@@ -87,12 +87,20 @@ class Merges:
         """An optimizer removes the aliases. Then the only sign is that other modules read this module's parameter."""
         if "." not in self.origins.recorded_name(weight) or len({(use.node.op, use.position) for use in uses}) > 1:
             return ()
-        modules = [traces.module_of(use.node) for use in uses]
+        modules = self._modules(weight, uses)
         seen, lost = set(modules), self._lost_siblings(weight)
         if not all(modules):
             return range(len(uses)) if len(lost) == len(uses) - 1 else ()
         is_merged = lost or _is_fresh(self.origins.graph.initializers[weight])
         return [traces.first_call(module, seen) for module in modules] if is_merged else ()
+
+    def _modules(self, weight: str, uses: list[Use]) -> list[str]:
+        """The module of each use. One that reads its child's parameter counts as that child."""
+        modules = [traces.module_of(use.node) for use in uses]
+        if _is_fresh(self.origins.graph.initializers[weight]):  # The parent may have had such a one of its own.
+            return modules
+        own = self.origins.parameter(weight).rpartition(".")[0]
+        return [own if own.startswith(f"{module}.") else module for module in modules]
 
     def _lost_siblings(self, weight: str) -> list[str]:
         """The like-named parameters that other layers of the same stack should have, and do not."""

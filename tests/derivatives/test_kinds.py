@@ -145,3 +145,11 @@ def test_verify_catches_a_result_that_is_one_percent_off(kind, per_sample, monke
     with pytest.raises(Refused) as refusal:
         derivative(NET, kind, **request(kind, perSample=per_sample, verify={}))
     assert (refusal.value.code, refusal.value.facts["tensors"]) == ("verification_failed", WRT)
+
+
+def test_a_sort_of_open_length_keeps_the_batch_axis_known():
+    model = """g (float[N,T] x) => (float[N,T] y) {
+      k = Shape <start = 1> (x)  y, order = TopK(x, k) }"""
+    x = np.array([[1, 3, 2], [6, 5, 4]], np.float32)
+    (jacobian,) = results(derivative(model, "jacobian", perSample=True), {"x": x})
+    assert np.array_equal(jacobian, np.eye(3)[np.argsort(-x)])

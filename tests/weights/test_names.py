@@ -202,3 +202,56 @@ def test_a_joint_graph_remembers_what_was_learned():
     joint = autodiff(model, loss="y", gradsRequired=["x"], include=["jointGraph"])["jointGraph"]
     onnx.checker.check_model(joint, full_check=True)
     assert trained(compile_step(joint, ["*"], loss={"type": "mse", "output": "Gradient___x"})) == ["w"]
+
+
+FOLDED = "pkg.onnxscript.optimizer.folded_from"
+AUTOENCODER = "g (float[N,{0}] x) => (float[N,{0}] y) {{ h = MatMul(x, val_1)  t = Tanh(h)  y = MatMul(t, val_2) }}"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_split"),
+    [
+        (["fc.weight"], ["fc.weight", "t"], True),
+        (["fc.weight", "t"], ["fc.weight", "t_1"], True),
+        (["fc.weight"], ["fc.weight", "val_8"], True),
+        (["fc.weight", "val_7"], ["fc.weight", "val_8"], False),
+        (["fc.weight", "t"], ["other.weight", "t_1"], False),
+    ],
+)
+def test_weights_folded_from_one_parameter_are_split_unless_they_are_slices(first, second, is_split):
+    model = model_with(AUTOENCODER.format(3), val_1=(3, 3), val_2=(3, 3))
+    for name, sources in ("val_1", first), ("val_2", second):
+        model.graph.value_info.add(name=name).metadata_props.add(key=FOLDED, value=str(sources))
+    assert any("split" in warning for warning in autodiff(model)["warnings"]) == is_split
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 2), (40, 40)])
+def test_a_nameless_matrix_and_its_transpose_are_not_trained_apart(shape):
+    matrix = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    with pytest.raises(Refused, match="split a tied parameter"):
+        compile_step(model_with(AUTOENCODER.format(shape[0]), val_1=matrix, val_2=matrix.T), ["*"])
+
+
+@pytest.mark.parametrize("matrix", [np.arange(9).reshape(3, 3), np.zeros((3, 3))], ids=["cloned", "zeros"])
+def test_equal_matrices_of_two_layers_are_trained_apart(matrix):
+    model = model_with(AUTOENCODER.format(3), val_1=matrix.astype(np.float32), val_2=matrix.astype(np.float32))
+    assert trained(compile_step(model, ["*"])) == ["val_1", "val_2"]
+
+
+def test_a_module_that_reads_its_child_s_weight_shares_it():
+    model = model_with(
+        """g (float[N,3] x) => (float[N,3] y) {
+          ["/0/encoder/MatMul"] h = MatMul(x, "0.encoder.weight")
+          ["/0/MatMul"] z = MatMul(h, "0.encoder.weight")
+          ["/1/head/MatMul"] y = MatMul(z, "1.head.weight") }""",
+        **{"0.encoder.weight": (3, 3), "1.head.weight": (3, 3)},
+    )
+    assert trained(compile_step(model, ["*"], mergedWeights="copy")) == ["0.encoder.weight", "1.head.weight"]
+
+
+@pytest.mark.parametrize(("values", "is_split"), [([1, 2, 3], True), ([1, 1, 1], False)])
+def test_a_vector_in_two_shapes_is_split_unless_it_is_fresh(values, is_split):
+    vector = np.array(values, np.float32)
+    text = 'g (float[3,3] x) => (float[3,3] y) { h = Mul(x, "fc.weight")  y = Mul(h, "onnx::Mul_7") }'
+    model = model_with(text, **{"fc.weight": vector, "onnx::Mul_7": vector[:, None]})
+    assert any("split" in warning for warning in autodiff(model)["warnings"]) == is_split

@@ -28,13 +28,13 @@ from engine.ops.shapes import entries, listed_axes, resized
 
 
 def _top_k_type(attributes: Attributes, x: Type, k: Type) -> list[Type] | None:
-    """ONNX's inference refuses K = 0, which runtimes take."""
-    if k.constant != (0,):
+    """ONNX's inference refuses K = 0, which runtimes take, and loses every size where K is not constant."""
+    if k.shape != (1,) or (k.constant and k.constant != (0,)):
         return None
-    shape = x.shape
+    shape: Any = x.shape
     if shape is not None:
         axis = normal_axis(attributes.get("axis", -1), len(shape))
-        shape = (*shape[:axis], 0, *shape[axis + 1 :])
+        shape = (*shape[:axis], k.value[0] if k.value else None, *shape[axis + 1 :])
     return [Type(x.dtype, shape), Type(INT64, shape)]
 
 
