@@ -26,6 +26,10 @@ class Window(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     @property
+    def is_padded(self) -> bool:
+        return not (is_natural(-self.before) and is_natural(-self.after))
+
+    @property
     def overhang(self) -> Dim:
         """How far the last window reaches past the last element; negative if it leaves some unread."""
         return (self.count - 1) * self.stride + self.extent - self.before - self.size

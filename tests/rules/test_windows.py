@@ -23,9 +23,9 @@ def one_node(op, arrays, *, dynamic=(), opset=19, **attributes):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def gradients_of(model, arrays, seed=None):
+def gradients_of(model, arrays, seed=None, **options):
     seeds = random_seeds(run(model, arrays)) if seed is None else {"y": seed}
-    return run_pair(autodiff(model, gradsRequired=list(arrays)), arrays, seeds)[1], seeds["y"]
+    return run_pair(autodiff(model, gradsRequired=list(arrays), **options), arrays, seeds)[1], seeds["y"]
 
 
 def random_geometry(op, draw):
@@ -50,22 +50,41 @@ def random_geometry(op, draw):
     return shapes, attributes
 
 
+def check_transpose(op, shapes, attributes, dynamic, **options):
+    """They are linear in each input, so <gradient, d> must equal <seed, operator(d)>."""
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    model = one_node(op, arrays, dynamic=dynamic, **attributes)
+    gradients, seed = gradients_of(model, arrays, **options)
+    for name, shape in shapes.items():
+        direction = rng.standard_normal(shape, np.float32)
+        terms = seed * session(model).run(None, arrays | {name: direction})[0]
+        expected = pytest.approx(terms.sum(dtype=float), abs=1e-4 * (1 + float(np.linalg.norm(terms))))
+        assert gradients[name].shape == shape
+        assert np.sum(gradients[name] * direction, dtype=float) == expected, (name, shapes, attributes, dynamic)
+
+
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "AveragePool"])
 def test_gradient_is_the_transpose_of_the_operator_in_any_geometry(op):
-    """They are linear in each input, so <gradient, d> must equal <seed, operator(d)>."""
-    draw, rng = random.Random(op), np.random.default_rng(0)
+    draw = random.Random(op)
     for _ in range(80):
-        shapes, attributes = random_geometry(op, draw)
-        arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-        dynamic = draw.choice([(), (0,), (0,), (0, 2, 3, 4), None])
-        model = one_node(op, arrays, dynamic=dynamic, **attributes)
-        gradients, seed = gradients_of(model, arrays)
-        for name, shape in shapes.items():
-            direction = rng.standard_normal(shape, np.float32)
-            terms = seed * session(model).run(None, arrays | {name: direction})[0]
-            expected = pytest.approx(terms.sum(dtype=float), abs=1e-4 * (1 + float(np.linalg.norm(terms))))
-            assert gradients[name].shape == shape
-            assert np.sum(gradients[name] * direction, dtype=float) == expected, (name, shapes, attributes, dynamic)
+        check_transpose(op, *random_geometry(op, draw), draw.choice([(), (0,), (0,), (0, 2, 3, 4), None]))
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups"), [(16, 24, 1), (8, 256, 1), (16, 32, 2), (16, 16, 4), (16, 16, 16)]
+)
+def test_layers_of_the_usual_kinds(channels, filters, groups, target):
+    """Most forms are for these: many channels, and padding that keeps the size or adds to it."""
+    draw = random.Random(f"{channels} {filters} {groups}")
+    for sizes in [(1, 1), (4, 3), (7, 7), (16, 16), (8, 64), (9,), (4, 8, 8)]:
+        for taps, stride in [(1, 1), (1, 2), (3, 1), (3, 2)]:
+            dilations = draw.choices([1, 1, 2], k=len(sizes))
+            pads = [taps // 2 * dilation + (draw.random() < 0.1) for dilation in dilations * 2]
+            attributes = {"group": groups, "strides": [stride] * len(sizes), "dilations": dilations, "pads": pads}
+            shapes = {"x": (2, channels, *sizes), "w": (filters, channels // groups, *[taps] * len(sizes))}
+            check_transpose("Conv", shapes, attributes, draw.choice([(), (0,), (0,), (0, 2, 3, 4)]), target=target)
 
 
 @pytest.mark.parametrize(("op", "attributes"), [("MaxPool", {"kernel_shape": [4]}), ("GlobalMaxPool", {})])

@@ -6,17 +6,17 @@ The rows that a window covers are laid side by side. A banded matrix of the weig
 from typing import cast
 
 from engine.build.builder import current
-from engine.build.tensors import flatten, matrix_transpose, move_axis, pad, reshape, transpose
+from engine.build.tensors import flatten, matrix_transpose, move_axis, reshape, transpose
 from engine.build.value import Value, integers, op
 from engine.ir.dims import Dim
-from engine.ops.conv.windows import Windows, padded, positions, selection
+from engine.ops.conv.layouts import channel_rows, with_spare_row
+from engine.ops.conv.windows import Windows, reads, selection
 from engine.ops.windows import Window
 
 
 def convolve(x: Value, w: Value, windows: Windows) -> Value:
     down, across = windows
-    rows = _side_by_side(padded(move_axis(x, 1, 0), [down], 2), positions(down._replace(before=0)))
-    return _images(rows, w, move_axis(selection([across], x), -1, 0), x, down.count)
+    return _images(_covered(x, down), w, move_axis(selection([across], x), -1, 0), x, down.count)
 
 
 def input_gradient(g: Value, w: Value, windows: Windows) -> Value:
@@ -26,11 +26,33 @@ def input_gradient(g: Value, w: Value, windows: Windows) -> Value:
 
 def correlate(x: Value, g: Value, windows: Windows) -> Value:
     """The gradient of the band, summed along its diagonals. It shares the rows of `g` with `input_gradient`."""
-    (batch, channels, height, width), (down, across) = x.shape, windows
-    band = matrix_transpose(_readers(g, down)) @ reshape(move_axis(x, 1, 0), (channels, batch * height, width))
-    diagonals = flatten(transpose(selection([across], g), [2, 1, 0]))
-    totals = op.Gemm(reshape(band, (channels * down.taps, across.count * width)), diagonals, transB=1)
-    return reshape(totals, (channels, 1, down.taps, across.taps))
+    down, across = windows
+    band = matrix_transpose(_readers(g, down)) @ _rows(x)
+    return _diagonal_sums(band, transpose(selection([across], g), [2, 1, 0]), down)
+
+
+def correlate_wide(x: Value, g: Value, windows: Windows) -> Value:
+    """As `correlate`, from the rows of `x`, so that a stride adds no zeros. The smaller factor is transposed."""
+    down, across = windows
+    band = reshape(matrix_transpose(_rows(g)) @ _covered(x, down), (x.shape[1], across.count, down.taps, across.size))
+    return _diagonal_sums(move_axis(band, 2, 1), transpose(selection([across], g), [2, 1, 0]), down)
+
+
+def _diagonal_sums(band: Value, diagonals: Value, down: Window) -> Value:
+    """`diagonals` is [taps, windows, width]."""
+    channels, (taps, count, width) = band.shape[0], diagonals.shape
+    totals = op.Gemm(reshape(band, (channels * down.taps, count * width)), flatten(diagonals), transB=1)
+    return reshape(totals, (channels, 1, down.taps, taps))
+
+
+def _rows(x: Value) -> Value:
+    batch, channels, height, width = x.shape
+    return reshape(channel_rows(x), (channels, batch * height, width))
+
+
+def _covered(x: Value, down: Window) -> Value:
+    """For each window and tap, the row of `x` that it reads."""
+    return _side_by_side(x, reads([down]))
 
 
 def _readers(g: Value, down: Window) -> Value:
@@ -42,12 +64,13 @@ def _readers(g: Value, down: Window) -> Value:
         listed = [window_at.get(row - tap * down.dilation, count) for row in range(size) for tap in range(taps)]
         return integers(listed, (size, taps))
 
-    return _side_by_side(pad(move_axis(g, 1, 0), {2: (0, 1)}), current().shared((_readers, down), build))
+    return _side_by_side(g, current().shared((_readers, down), build))
 
 
 def _side_by_side(x: Value, chosen: Value) -> Value:
-    """From [channels, batch, height, width] and [rows, taps] to [channels, batch * rows, taps * width]."""
-    (channels, batch, _, width), (rows, taps) = x.shape, chosen.shape
+    """From [batch, channels, height, width] and [rows, taps] to [channels, batch * rows, taps * width]."""
+    (batch, channels, height, width), (rows, taps) = x.shape, chosen.shape
+    x = reshape(channel_rows(with_spare_row(x)), (channels, batch, height + 1, width))
     return reshape(op.Gather(x, chosen, axis=2), (channels, batch * rows, taps * width))
 
 

@@ -1,61 +1,68 @@
 """Gradients of convolutions that mix many channels, as a few large matrix products."""
 
-from engine.build.tensors import concat, flatten, matrix_transpose, move_axis, reduce_sum, reshape, transpose
+from engine.build.tensors import concat, flatten, matrix_transpose, move_axis, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import divide, product
-from engine.ops.conv.windows import Windows, batch_last, is_pointwise, padded, patches, selection, shifted
-
-
-def _planes(x: Value) -> Value:
-    return reshape(x, (*x.shape[:2], product(x.shape[2:])))
-
-
-def _channel_rows(x: Value) -> Value:
-    """A matrix with one row for each channel, across the whole batch."""
-    return flatten(move_axis(x, 1, 0))
-
-
-def spread_pointwise(g: Value, w: Value) -> Value:
-    return op.Conv(g, move_axis(w, 1, 0))
+from engine.ops.conv.layouts import batch_last, by_group, channel_rows, channels_last, is_crowded, with_spare_row
+from engine.ops.conv.windows import Windows, padded, reads, selection, shifted
+from engine.ops.windows import Window
 
 
 def spread_whole_batch(g: Value, w: Value, windows: Windows) -> Value:
     """One product for all images, so that the weights are read once; another puts each tap in its place."""
     batch, channels = g.shape[0], w.shape[1]
     n_windows, taps = product(g.shape[2:]), product(w.shape[2:])
-    shares = op.Gemm(_channel_rows(g), flatten(w), transA=1)
+    shares = op.Gemm(channel_rows(g), flatten(w), transA=1)
     shares = move_axis(reshape(shares, (batch, n_windows, channels, taps)), 2, 1)
-    if not is_pointwise(windows):
-        shares = op.Gemm(flatten(shares, axis=2), flatten(selection(windows, g)), transB=1)
+    shares = op.Gemm(flatten(shares, axis=2), flatten(selection(windows, g)), transB=1)
     return reshape(shares, (batch, channels, *[s.size for s in windows]))
 
 
-def correlate_each_image(x: Value, g: Value) -> Value:
-    """For a pointwise convolution. The images stay where they are, and the small results are summed."""
-    total = reduce_sum(_planes(g) @ matrix_transpose(_planes(x)), [0])
-    return reshape(total, (*total.shape, *[1] * (x.rank - 2)))
+def correlate_whole_batch(x: Value, g: Value, windows: Windows) -> Value:
+    """A product picks the patches in the weights' own order, so the result, which is larger, needs no transposing."""
+    (batch, channels, *sizes), kernel = x.shape, [s.taps for s in windows]
+    area, n_windows, taps = product(sizes), product(g.shape[2:]), product(kernel)
+    chosen = move_axis(reshape(selection(windows, g), (1, area, n_windows, taps)), 2, 1)
+    columns = reshape(reshape(x, (batch, 1, channels, area)) @ chosen, (batch * n_windows, channels * taps))
+    return reshape(channel_rows(g) @ columns, (g.shape[1], channels, *kernel))
 
 
-def correlate_pixels(x: Value, g: Value) -> Value:
-    """For a pointwise convolution: one product for all images."""
-    total = _channel_rows(g) @ flatten(move_axis(x, 1, -1), x.rank - 1)
-    return reshape(total, (*total.shape, *[1] * (x.rank - 2)))
+def _patches(x: Value, windows: Windows, groups: int) -> Value:
+    """[groups, batch * windows, taps * channels of each]. With channels last, Gather copies long runs."""
+    images = channels_last(with_spare_row(x) if is_crowded(x) or any(s.is_padded for s in windows) else x, groups)
+    batch, _, each = images.shape[-3:]
+    shape = by_group(groups, batch * product(s.count for s in windows), product(s.taps for s in windows) * each)
+    return reshape(op.Gather(images, reads(windows), axis=images.rank - 2), shape)
 
 
-def correlate_patches(x: Value, g: Value, windows: Windows, groups: int, *, are_few: bool = False) -> Value:
-    """`g` times the patches of `x`. If they `are_few`, it is they that are transposed, and not the larger result."""
-    batch, channels, *sizes = x.shape
-    filters, each, taps = g.shape[1], divide(channels, groups), [s.taps for s in windows]
-    if groups == 1:
-        rows, images = _channel_rows(g), move_axis(x, 1, -1)
-    else:
-        rows = reshape(move_axis(g, 1, 0), (groups, divide(filters, groups), batch * product(g.shape[2:])))
-        images = transpose(reshape(x, (batch, groups, each, *sizes)), [1, 0, *range(3, x.rank + 1), 2])
-    columns = reshape(patches(images, windows), (*rows.shape[:-2], rows.shape[-1], product(taps) * each))
-    if are_few:
-        columns = matrix_transpose(reshape(columns, (*columns.shape[:-1], product(taps), each)))
-        return reshape(rows @ flatten(columns), (filters, each, *taps))
-    return move_axis(reshape(rows @ columns, (filters, *taps, each)), -1, 1)
+def correlate_patches(x: Value, g: Value, windows: Windows, groups: int) -> Value:
+    """`g` times the patches of `x`."""
+    total = channel_rows(g, groups) @ _patches(x, windows, groups)
+    return move_axis(reshape(total, (g.shape[1], *[s.taps for s in windows], divide(x.shape[1], groups))), -1, 1)
+
+
+def _readers(g: Value, windows: Windows, groups: int) -> Value:
+    """At stride 1, the windows that read a pixel are a patch of `g`, with its taps in reverse."""
+    turned = [Window(s.count, s.size, s.taps, 1, -s.dilation, -s.before, after=s.extent) for s in windows]
+    return _patches(g, turned, groups)
+
+
+def spread_readers(g: Value, w: Value, windows: Windows, groups: int) -> Value:
+    """The patches of `g` times the weights."""
+    readers, (filters, each, *kernel) = _readers(g, windows, groups), w.shape
+    batch, sizes = g.shape[0], [s.size for s in windows]
+    by_tap = matrix_transpose(reshape(w, by_group(groups, divide(filters, groups) * each, product(kernel))))
+    total = readers @ reshape(by_tap, by_group(groups, readers.shape[-1], each))
+    total = reshape(move_axis(total, -2, 0), (batch, product(sizes), groups * each))
+    return reshape(matrix_transpose(total), (batch, groups * each, *sizes))
+
+
+def correlate_readers(x: Value, g: Value, windows: Windows, groups: int) -> Value:
+    """`x` times the patches of `g`, which it shares with `spread_readers`."""
+    filters, each, kernel = g.shape[1], divide(x.shape[1], groups), [s.taps for s in windows]
+    total = channel_rows(x, groups) @ _readers(g, windows, groups)
+    total = reshape(total, by_group(groups, each * product(kernel), divide(filters, groups)))
+    return reshape(matrix_transpose(total), (filters, each, *kernel))
 
 
 def correlate_taps(x: Value, g: Value, windows: Windows, groups: int) -> Value:

@@ -5,7 +5,8 @@ from engine.build.tensors import END, arange, concat, matrix_transpose, pad, res
 from engine.build.value import Value, integers, op, typed
 from engine.ir.dims import product
 from engine.ir.types import Shape, Type
-from engine.ops.conv.windows import MAX_LISTED, Windows, batch_last, padded, shifted
+from engine.ops.conv.layouts import batch_last
+from engine.ops.conv.windows import MAX_LISTED, Windows, padded, shifted
 from engine.ops.windows import Window
 
 MAX_PHASES = 8

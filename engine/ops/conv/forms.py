@@ -4,7 +4,7 @@ from engine.build.tensors import portable
 from engine.build.value import Value
 from engine.ir.dims import Dim, product
 from engine.ir.types import HALVES
-from engine.ops.conv import banded, dense, depthwise, general
+from engine.ops.conv import banded, dense, depthwise, general, pointwise
 from engine.ops.conv.windows import Windows, is_pointwise
 from engine.ops.windows import Window
 
@@ -12,6 +12,8 @@ MAX_UNROLLED = 27
 """The most taps that get nodes of their own."""
 MAX_PATCHES = 2**22
 """Patches may take nine times the memory of their image, or else this many elements for each image."""
+SHORTEST_RUN = 8
+"""Gather is slow to copy fewer channels at a time."""
 
 
 def _at_most(size: Dim, limit: Dim) -> bool:
@@ -19,32 +21,51 @@ def _at_most(size: Dim, limit: Dim) -> bool:
     return isinstance(size, int) and isinstance(limit, int) and size <= limit
 
 
-def _is_small(window: Window) -> bool:
+def _is_small(window: Window, limit: int = 80) -> bool:
     """Whether a matrix of zeros and ones can say what its windows read."""
     parts = (window.before, window.size, window.after, window.taps)
-    return all(_at_most(0, part) for part in parts) and _at_most(window.before + window.size + window.after, 80)
+    return all(_at_most(0, part) for part in parts) and _at_most(window.before + window.size + window.after, limit)
+
+
+def _fits_a_band(windows: Windows, limit: int) -> bool:
+    return len(windows) == 2 and _at_most(windows[0].taps, 9) and all(_is_small(s, limit) for s in windows)
 
 
 def is_banded(channels: Dim, filters: Dim, windows: Windows, groups: int) -> bool:
     """Whether it is depthwise, on images so narrow that the zeros of a banded matrix cost less than a Conv."""
-    if not 1 < groups == channels == filters or len(windows) != 2 or not all(map(_is_small, windows)):
+    is_depthwise = 1 < groups == channels == filters
+    return is_depthwise and _fits_a_band(windows, 80) and _at_most(windows[1].count, 7 * windows[1].taps)
+
+
+def _is_tiny(filters: Dim, windows: Windows) -> bool:
+    """Whether the weights outweigh a batch of these images."""
+    n_windows = product(s.count for s in windows)
+    if not _at_most(16 * n_windows, filters) or len(windows) > 2 or not all(map(_is_small, windows)):
         return False
-    down, across = windows
-    return _at_most(down.taps, 9) and _at_most(across.count, 7 * across.taps)
+    area, taps = product(s.size for s in windows), product(s.taps for s in windows)
+    return _at_most(area, 64) and _at_most(n_windows * taps, 4096)
+
+
+def _shares_readers(channels: Dim, filters: Dim, windows: Windows, groups: int) -> bool:
+    """Whether both gradients take the patches of `g`. That transposes the weights, which OpenVINO is slow to do."""
+    if portable() or not all(s.stride == 1 and _at_most(s.size, s.count) for s in windows):
+        return False
+    fits = _at_most(product(s.size * s.taps for s in windows) * filters, MAX_PATCHES // 2)
+    return fits and _at_most(SHORTEST_RUN * groups, channels) and _at_most(SHORTEST_RUN * groups, filters)
 
 
 def input_gradient(g: Value, w: Value, windows: Windows, groups: int) -> Value:
     """The gradient of a convolution's input."""
-    filters, each = w.shape[:2]
-    area = product(s.size for s in windows)
+    filters, channels = w.shape[0], w.shape[1] * groups
     if groups == 1 and is_pointwise(windows):
-        return dense.spread_whole_batch(g, w, windows) if _at_most(area, 49) else dense.spread_pointwise(g, w)
-    if is_banded(each * groups, filters, windows, groups):
+        is_small = _at_most(product(s.size for s in windows), 49)
+        return (pointwise.spread_whole_batch if is_small else pointwise.spread_each_image)(g, w)
+    if is_banded(channels, filters, windows, groups):
         return banded.input_gradient(g, w, windows)
-    if groups == 1 and _at_most(area, 64) and len(windows) <= 2 and all(map(_is_small, windows)):
-        reads = product(s.count * s.taps for s in windows)
-        if _at_most(4 * area, filters) and _at_most(reads, 4096):
-            return dense.spread_whole_batch(g, w, windows)
+    if groups == 1 and _is_tiny(filters, windows):
+        return dense.spread_whole_batch(g, w, windows)
+    if _shares_readers(channels, filters, windows, groups):
+        return dense.spread_readers(g, w, windows, groups)
     return general.input_gradient(g, w, windows, groups)
 
 
@@ -55,23 +76,39 @@ def correlate(x: Value, g: Value, windows: Windows, groups: int) -> Value:
     if groups == 1 and is_pointwise(windows):
         # In half precision, one image's sum could overflow where the total does not.
         is_large = x.dtype not in HALVES and _at_most(3 * filters * channels, n_windows * (filters + channels))
-        return dense.correlate_each_image(x, g) if is_large else dense.correlate_pixels(x, g)
-    if is_banded(channels, filters, windows, groups):
-        return banded.correlate(x, g, windows)
-    # Some forms make `g` the kernel of a Conv. OpenVINO and tract take no kernel whose shape is open.
-    as_kernel = not portable() or g.type.is_sized
-    for_any = general.correlate if as_kernel else dense.correlate_patches
+        return (pointwise.correlate_each_image if is_large else pointwise.correlate_whole_batch)(x, g)
     if 1 < groups == channels == filters:
-        if windows[0].dilation <= 8 and _at_most(product(s.taps for s in windows[1:]), MAX_UNROLLED):
-            # MNN gets that Conv's input wrong if there are as many images as channels.
-            by_conv = as_kernel and not (portable() and x.shape[0] == channels)
-            return (depthwise.correlate_rows if by_conv else depthwise.correlate_shifted_rows)(x, g, windows)
-        return for_any(x, g, windows, groups)
-    if groups == 1 and not _at_most(8, channels):
-        return for_any(x, g, windows, groups)
+        return _correlate_depthwise(x, g, windows, groups)
+    if groups == 1 and _is_tiny(filters, windows):
+        return dense.correlate_whole_batch(x, g, windows)
+    if _shares_readers(channels, filters, windows, groups):
+        return dense.correlate_readers(x, g, windows, groups)
+    has_runs = _at_most(SHORTEST_RUN * groups, channels)
     fits = _at_most(taps, 9 * product(s.stride for s in windows)) or _at_most(n_windows * taps * channels, MAX_PATCHES)
-    if groups == 1 and _at_most(16, filters) and fits:
-        return dense.correlate_patches(x, g, windows, groups, are_few=_at_most(16 * n_windows, filters))
-    if _at_most(taps, MAX_UNROLLED):
+    if has_runs and fits and _at_most(16 if groups == 1 else SHORTEST_RUN * groups, filters):
+        return dense.correlate_patches(x, g, windows, groups)
+    if (has_runs or groups > 1) and _at_most(taps, MAX_UNROLLED):
         return dense.correlate_taps(x, g, windows, groups)
-    return for_any(x, g, windows, groups)
+    return _correlate_any(x, g, windows, groups)
+
+
+def _can_be_kernel(g: Value) -> bool:
+    """Some forms make `g` the kernel of a Conv. OpenVINO and tract take no kernel whose shape is open."""
+    return not portable() or g.type.is_sized
+
+
+def _correlate_any(x: Value, g: Value, windows: Windows, groups: int) -> Value:
+    return (general.correlate if _can_be_kernel(g) else dense.correlate_patches)(x, g, windows, groups)
+
+
+def _correlate_depthwise(x: Value, g: Value, windows: Windows, channels: int) -> Value:
+    if is_banded(channels, channels, windows, channels):
+        return banded.correlate(x, g, windows)
+    if windows[0].dilation > 8 or not _at_most(product(s.taps for s in windows[1:]), MAX_UNROLLED):
+        return _correlate_any(x, g, windows, channels)
+    # MNN gets that Conv's input wrong if there are as many images as channels.
+    if _can_be_kernel(g) and not (portable() and x.shape[0] == channels):
+        return depthwise.correlate_rows(x, g, windows)
+    if _fits_a_band(windows, 120) and _at_most(3, windows[1].taps):
+        return banded.correlate_wide(x, g, windows)
+    return depthwise.correlate_shifted_rows(x, g, windows)

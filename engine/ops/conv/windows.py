@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from engine.build.builder import current
-from engine.build.tensors import END, flatten, indicator, matrix_transpose, pad, reshape, shape_of
+from engine.build.tensors import END, indicator, pad, reshape, shape_of
 from engine.build.value import Value, integers, op, typed
 from engine.ir.dims import Dim, product
 from engine.ir.types import Type
@@ -24,11 +24,6 @@ def ranked(x: Value, like: Value) -> Value:
 
 def is_pointwise(windows: Windows) -> bool:
     return all(s.taps == 1 and s.stride == 1 and s.before == 0 and s.after == 0 for s in windows)
-
-
-def batch_last(x: Value) -> Value:
-    """Transposed as a matrix: merged with an earlier Transpose, it would move two axes and take ten times as long."""
-    return reshape(matrix_transpose(flatten(x)), (*x.shape[1:], x.shape[0]))
 
 
 def padded(x: Value, windows: Windows, first_axis: int) -> Value:
@@ -53,49 +48,68 @@ def _steps(start: Dim, count: Dim, step: Dim, shape: Sequence[Dim]) -> Value:
     return reshape(op.Range(0, count, 1) * step + start, shape)
 
 
+def _along(window: Window, axis: int, rank: int) -> list[Any]:
+    shape: list[Any] = [1] * 2 * rank
+    shape[axis], shape[rank + axis] = window.count, window.taps
+    return shape
+
+
+def _listed(window: Window) -> list[int] | None:
+    """Where each tap of each window reads, if that is known and short."""
+    match window.count, window.taps, window.before:
+        case int(count), int(taps), int(before) if 0 < count * taps <= MAX_LISTED:
+            offsets = [tap * window.dilation - before for tap in range(taps)]
+            return [first + offset for first in range(0, count * window.stride, window.stride) for offset in offsets]
+    return None
+
+
 def positions(window: Window, pitch: Dim = 1, axis: int = 0, rank: int = 1) -> Value:
     """Where each tap of each window reads, times `pitch`, laid out as [*windows, *taps] for `rank` axes."""
-    shape: list[Any] = [1] * 2 * rank
-    shape[axis], shape[rank + axis] = count, taps = window.count, window.taps
-    match count, taps, window.before, pitch:
-        case int(count), int(taps), int(before), int(pitch) if 0 < count * taps <= MAX_LISTED:
-            offsets = [(tap * window.dilation - before) * pitch for tap in range(taps)]
-            firsts = [at * window.stride * pitch for at in range(count)]
-            return integers([first + offset for first in firsts for offset in offsets], shape)
+    shape, count, taps = _along(window, axis, rank), window.count, window.taps
+    if (listed := _listed(window)) and isinstance(pitch, int):
+        return integers([at * pitch for at in listed], shape)
     starts = _steps(-window.before * pitch, count, window.stride * pitch, (count, 1))
     return reshape(starts + _steps(0, taps, window.dilation * pitch, (taps,)), shape)
 
 
-def _flat_positions(windows: Windows) -> Value:
-    """[*windows, *taps]: where each tap reads in the padded and flattened spatial axes."""
+def _offsets(window: Window, pitch: Dim, axis: int, rank: int, outside: Dim) -> Value:
+    """`positions`, with `outside` wherever a tap meets the padding."""
+    if not window.is_padded:
+        return positions(window, pitch, axis, rank)
+    if (listed := _listed(window)) and isinstance(pitch, int) and isinstance(outside, int):
+        size = cast(int, window.size)
+        return integers([at * pitch if 0 <= at < size else outside for at in listed], _along(window, axis, rank))
+    read = positions(window, 1, axis, rank)
+    return op.Where((read >= 0) & (read < window.size), read * pitch, outside)
+
+
+def reads(windows: Windows) -> Value:
+    """[*windows, *taps]: the pixel that each tap reads. The padding is one more pixel, after the last."""
 
     def build() -> Value:
-        sizes = [s.before + s.size + s.after for s in windows]
-        first, *others = (
-            positions(s._replace(before=0), product(sizes[axis + 1 :]), axis, len(windows))
-            for axis, s in enumerate(windows)
-        )
-        return sum(others, first)
+        sizes, rank = [s.size for s in windows], len(windows)
+        area = product(sizes)
+        first, *others = (_offsets(s, product(sizes[axis + 1 :]), axis, rank, area) for axis, s in enumerate(windows))
+        total = sum(others, first)
+        return op.Min(total, area) if others and any(s.is_padded for s in windows) else total
 
-    return current().shared((_flat_positions, *windows), build)
+    return current().shared((reads, *windows), build)
 
 
 def patches(x: Value, windows: Windows) -> Value:
     """From [..., *sizes, channels] to [..., *windows, *taps, channels]. With channels last, long runs are copied."""
     axis = x.rank - 1 - len(windows)
-    x = padded(x, windows, axis)
     flat = reshape(x, (*x.shape[:axis], product(x.shape[axis:-1]), x.shape[-1]))
-    return op.Gather(flat, _flat_positions(windows), axis=axis)
+    if any(s.is_padded for s in windows):
+        flat = pad(flat, {axis: (0, 1)})
+    return op.Gather(flat, reads(windows), axis=axis)
 
 
 def selection(windows: Windows, like: Value) -> Value:
-    """[elements, *windows, *taps]: 1 where that tap reads that element. Sizes are known, and pads not negative."""
+    """[pixels, *windows, *taps]: 1 where that tap reads that pixel. Sizes are known."""
 
     def build() -> Value:
-        elements = [0]
-        for before, size, after in cast(list[tuple[int, int, int]], [(s.before, s.size, s.after) for s in windows]):
-            elements = [row * (before + size + after) + before + at for row in elements for at in range(size)]
-        listed = integers(elements, (len(elements), *[1] * 2 * len(windows)))
-        return op.Equal(listed, _flat_positions(windows))
+        area = cast(int, product(s.size for s in windows))
+        return op.Equal(integers(range(area), (area, *[1] * 2 * len(windows))), reads(windows))
 
     return indicator(current().shared((selection, *windows), build), like)

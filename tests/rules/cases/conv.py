@@ -13,12 +13,14 @@ CASES = [
     # Many channels.
     Case("Conv", floats(2, 8, 3, 1), floats(16, 8, 2, 1), strides=[2, 1], pads=[1, 0, 0, 1]),
     Case("Conv", floats(2, 8, 4), floats(2, 8, 2), dilations=[2]),
-    Case("Conv", floats(2, 1, 2, 2), floats(16, 1, 2, 2), pads=[1, 0, 0, 1]),
+    Case("Conv", floats(2, 1, 2, 2), floats(32, 1, 2, 2), pads=[1, 0, 0, 0]),
     Case("Conv", floats(2, 8, 2, 1), floats(16, 8, 2, 1)),
+    Case("Conv", floats(2, 16, 2, 1), floats(16, 8, 2, 1), group=2, pads=[1, 0, 0, 0]),
     # Depthwise, on wide and on narrow images.
     Case("Conv", floats(2, 2, 3, 11), floats(2, 1, 2, 1), group=2, dilations=[2, 1]),
     Case("Conv", floats(3, 2, 3, 11), floats(2, 1, 2, 1), group=2, dilations=[2, 1]),
     Case("Conv", floats(1, 2, 3, 30), floats(2, 1, 3, 2), group=2, strides=[2, 2], pads=[1, 0, 1, 1]),
+    Case("Conv", floats(2, 2, 2, 23), floats(2, 1, 2, 3), group=2, strides=[2, 1], pads=[1, 1, 1, 0]),
     Case("Conv", floats(2, 2, 3, 4), floats(2, 1, 5, 5), floats(2), group=2, pads=[2, 1, 3, 4], dilations=[1, 2]),
     Case("Conv", floats(2, 2, 5, 4), floats(2, 1, 2, 2), group=2, dilations=[2, 3]),
     Case("Conv", floats(2, 2, 5, 4), floats(2, 1, 3, 2), group=2, strides=[2, 2], pads=[1, 0, 1, 1]),
