@@ -7,7 +7,7 @@ from engine.build.sizes import size_vector
 from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, typed, vector
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, shared_attributes
 from engine.ir.definitions import RESHAPING
-from engine.ir.dims import Dim, Sym, is_natural, maximum, may_stretch, product
+from engine.ir.dims import Dim, Sym, is_natural, maximum, may_stretch, minimum, product
 from engine.ir.graph import Node
 from engine.ir.types import BOOL, FLOAT, FLOATS, HALVES, INT64, Shape, Type, gradient_type
 
@@ -250,10 +250,9 @@ def _ones(count: Dim) -> Value:
 
 
 def _sum_if_one(g: Value, axis: int, size: Dim) -> Value:
-    """Most runtimes need constant axes, so both answers are computed. tract cannot compare sizes as integers."""
-    is_one = op.Equal(vector([size]).cast(FLOAT), 1)
-    whole = narrow(g, axis, 0, size)
-    return retyped(op.Where(is_one, reduce_sum(g, [axis], keepdims=True), whole), whole.type)
+    """Most runtimes need constant axes, so the sum is put before `g`, and the size decides where to cut."""
+    both = op.Concat(reduce_sum(g, [axis], keepdims=True), g, axis=axis)
+    return narrow(both, axis, minimum(size - 1, 1), size)
 
 
 def _sum_where_one(g: Value, sizes: Value) -> Value:
