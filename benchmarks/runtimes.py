@@ -8,11 +8,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from tests.runtimes.known import known_fault
-from tests.runtimes.matrix import FORMS, NOT_JUDGED, PROMISED, RIGHT, Trial
+from tests.runtimes.matrix import FORMS, NOT_JUDGED, OPEN_SIZES, PROMISED, RIGHT, Trial
 from tests.runtimes.runtime import PACKAGES, Runtime
 from tests.runtimes.subjects import all_subjects
 
-COLUMNS = (RIGHT, "wrong", "refused", NOT_JUDGED)
+COLUMNS = (RIGHT, "wrong", "refused", OPEN_SIZES, NOT_JUDGED)
 
 
 def arguments() -> argparse.Namespace:
@@ -43,7 +43,7 @@ def main() -> int:
                 for form in args.forms:
                     verdict = trials[target].verdict(runtimes[name], form)
                     counts[next(filter(verdict.startswith, COLUMNS))] += 1
-                    if verdict not in (RIGHT, NOT_JUDGED) and not known_fault(subject_name, target, name, form):
+                    if verdict.startswith(("wrong", "refused")) and not known_fault(subject_name, target, name, form):
                         faults += 1
                         print(subject_name, target, name, form, verdict, file=sys.stderr, flush=True)
     print(f"| target | runtime | {' | '.join(COLUMNS)} |\n| --- | --- |{' ---: |' * len(COLUMNS)}")

@@ -39,6 +39,8 @@ class Model:
     """A Loop's gradient is a Scan where it can be, whose own gradient takes time in proportion to its length."""
     portable: bool = True
     """Whether rules keep to forms that every runtime takes. If not, they may build what suits only ONNX Runtime."""
+    fixes_sizes: bool = False
+    """Whether rules keep to sizes that do not depend on data, where that is only a matter of more work."""
     warnings: list[str] = field(default_factory=list)
     ids: set[str] = field(default_factory=lambda: {"main"})
     operators: set[tuple[str, str, str]] = field(default_factory=set)
@@ -56,6 +58,12 @@ class Model:
     @property
     def opset(self) -> int:
         return self.inference.opsets[""]
+
+    @property
+    def posted_inputs(self) -> set[str]:
+        """What the model takes as it was posted. A reply may take more: weights, gradients and state."""
+        graph = self.source.graph
+        return {entry.name for entry in graph.input}.difference(tensor.name for tensor in graph.initializer)
 
     def with_main(self, graph: Graph) -> "Model":
         """The same model around another main graph. Its warnings and ids are its own from here on."""

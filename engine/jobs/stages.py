@@ -88,7 +88,8 @@ def read_request(
             differentiable_ops=custom.ops,
         )
         model = read_with_weights(read, source, required, options.called_graphs_grad_info)
-        model.portable = target_named(options.target).portable
+        target = target_named(options.target)
+        model.portable, model.fixes_sizes = target.portable, target.fixes_sizes
         restore_gradient_cuts(model)
     return model, custom
 

@@ -134,12 +134,14 @@ def attention(
     bias = _bias(mask, visible, raw)
     if bias and (mask or lengths or left_window_size >= 0):
         # A query that sees no key gives zeros. Its row must not reach Softmax as all -inf.
-        highest = reduce("ReduceMax", bias, [-1], keepdims=True)
+        # OpenVINO's ReduceMax gives the lowest finite number for -inf. Halving keeps the two apart.
+        is_float = mask is not None and mask.dtype != BOOL
+        highest = reduce("ReduceMax", bias * 0.5 if is_float else bias, [-1], keepdims=True)
         lowest = float(finfo(helper.tensor_dtype_to_np_dtype(q.dtype)).min)  # type: ignore[no-untyped-call]
-        sees = highest > lowest  # OpenVINO's ReduceMax never gives -inf.
-        if mask and mask.dtype != BOOL:
+        sees = highest > lowest / 2
+        if is_float:
             # Runtimes differ on whether the lowest finite number masks as -inf does. The output tells.
-            sees |= (highest > -inf) & _nonzero_rows(named(node.outputs[0]), q_num_heads)
+            sees |= (highest > lowest) & _nonzero_rows(named(node.outputs[0]), q_num_heads)
         weights = op.Softmax(capped + only_where(sees, bias)) * sees.cast(raw.dtype)
     else:
         weights = op.Softmax(capped + (bias or 0))

@@ -26,10 +26,12 @@ Count = TypeVar("Count", int, Value)
 
 
 def _dft(x: Value, length: Value | None, axis: Value, **attributes: int) -> Value:
-    if current().model.opset >= AXIS_IS_AN_INPUT:
-        if portable() and axis.constant and x.type.shape and (along := axis.constant[0] % x.rank) != 1:
-            # OpenVINO ignores this input, and takes axis 1.
-            return move_axis(op.DFT(move_axis(x, along, 1), length, 1, **attributes), 1, along)
+    is_input = current().model.opset >= AXIS_IS_AN_INPUT
+    # OpenVINO takes axis 1 whatever the input says, and tract halves axis 1 whichever it transforms.
+    is_misread = portable() and (is_input or attributes.get("onesided"))
+    if is_misread and axis.constant and x.type.shape and (along := axis.constant[0] % x.rank) != 1:
+        return move_axis(_dft(move_axis(x, along, 1), length, scalar(1, INT64), **attributes), 1, along)
+    if is_input:
         return op.DFT(x, length, axis, **attributes)
     assert axis.constant
     return op.DFT(x, length, axis=axis.constant[0], **attributes)
@@ -146,7 +148,10 @@ def transform(
             # ONNX Runtime plans its memory as if a dft_length that is not constant left the size as it is.
             missing = op.Equal(arange(g.rank), along % g.rank).cast(INT64) * (n - (n / 2 + 1))
             g = op.Pad(g, op.Concat(vector([0] * g.rank), missing, axis=0))
-        back = _dft(g, n if n.constant else None, along, inverse=1) * n.cast(g.dtype)
+        is_padded = not n.constant
+        if n.constant and along.constant and g.type.shape and portable():  # tract ignores a dft_length.
+            g, is_padded = pad(g, {along.constant[0]: (0, n.constant[0] - g.shape[along.constant[0]])}), True
+        back = _dft(g, None if is_padded else n, along, inverse=1) * n.cast(g.dtype)
     else:
         back = _dft(g, None, along, onesided=onesided) / n.cast(g.dtype)
         if onesided:

@@ -1,9 +1,20 @@
 """Matrix products."""
 
-from engine.build.tensors import as_rows, full, matrix_transpose, reshape, shape_of, sum_to, sum_to_shape
+from engine.build.tensors import (
+    as_rows,
+    full,
+    matrix_transpose,
+    narrow,
+    portable,
+    reshape,
+    shape_of,
+    sum_to,
+    sum_to_shape,
+)
 from engine.build.value import Value, named, op
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes
 from engine.ir.definitions import BILINEAR, EVERY, LAYER, PRODUCT
+from engine.ir.dims import Dim, Sym
 from engine.ir.graph import Node
 from engine.ir.types import INT64, Type
 from engine.ops.batching import (
@@ -137,7 +148,7 @@ def matmul(g: Value, y: Value, a: Value, b: Value) -> Gradients:
     if b.rank == 2:
         # A weight's gradient is one flat product, not a batch of them and a sum.
         return (
-            lambda: reshape(product_of(as_rows(g), b, 0, 1), a.shape),
+            lambda: reshape(product_of(as_rows(g), _with_rows(b, a.shape[-1]), 0, 1), a.shape),
             lambda: product_of(as_rows(a), as_rows(g), 1, 0),
         )
     # A vector counts as a row on the left and as a column on the right.
@@ -149,6 +160,11 @@ def matmul(g: Value, y: Value, a: Value, b: Value) -> Gradients:
         lambda: reshape(sum_to_shape(g @ matrix_transpose(right), left.shape), a.shape),
         lambda: reshape(sum_to_shape(matrix_transpose(left) @ g, right.shape), b.shape),
     )
+
+
+def _with_rows(b: Value, count: Dim) -> Value:
+    """A Slice that takes all tells tract that two open sizes are equal."""
+    return narrow(b, 0, 0, count) if isinstance(b.shape[0], Sym) and portable() else b
 
 
 def _of_any_rank(g: Value, a: Value, b: Value) -> Gradients:

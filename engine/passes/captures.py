@@ -24,8 +24,7 @@ def carry_scan_captures(model: Model, root: Graph) -> Graph:
 
     if not root.called():
         return root
-    posted = model.source.graph
-    own_inputs = {entry.name for entry in posted.input} - {tensor.name for tensor in posted.initializer}
+    own_inputs = model.posted_inputs
     return root if _captures_data(model.main, own_inputs) else rewrite(model, root, applies, _carried)
 
 

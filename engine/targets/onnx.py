@@ -3,16 +3,20 @@
 from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.passes.captures import capture_no_outputs, carry_scan_captures
-from engine.passes.fed_parameters import decompose_fed_parameters
+from engine.passes.fed_parameters import rewrite_fed_parameters
+from engine.passes.merged_branches import merge_branches
+from engine.passes.open_sizes import name_input_sizes, reshape_for_flatten
 from engine.passes.scan_states import copy_scan_states
 from engine.passes.shared_weights import unshare_weights
 from engine.targets.target import Target
 
 
 def _mend_control_flow(model: Model, graph: Graph) -> Graph:
-    for run in (copy_scan_states, carry_scan_captures, capture_no_outputs) if graph.called() else ():
+    for run in (merge_branches, copy_scan_states, carry_scan_captures, capture_no_outputs) if graph.called() else ():
         graph = run(model, graph)
     return graph
 
 
-TARGET = Target(passes=[unshare_weights, _mend_control_flow, decompose_fed_parameters])
+TARGET = Target(
+    passes=[unshare_weights, _mend_control_flow, rewrite_fed_parameters, reshape_for_flatten], last=name_input_sizes
+)

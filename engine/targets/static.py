@@ -1,7 +1,7 @@
 """`static`: every size is fixed, and none is computed at run time. The model's opset and types stay."""
 
 from engine.ir.definitions import DEQUANTIZING, ROUNDING
-from engine.passes.fed_parameters import decompose_fed_parameters
+from engine.passes.fed_parameters import rewrite_fed_parameters
 from engine.passes.shaped_outputs import shaped_outputs
 from engine.passes.shared_weights import unshare_weights
 from engine.passes.specialize.dialect import Dialect
@@ -21,6 +21,6 @@ FORMS = {name: form for name, form in PLAIN.items() if name not in OPERATORS} | 
 
 TARGET = Target(
     Dialect("fixed sizes", FORMS, OPERATORS),
-    passes=[decompose_fed_parameters, unshare_weights, shaped_outputs],
+    passes=[rewrite_fed_parameters, unshare_weights, shaped_outputs],
     barriers=False,
 )

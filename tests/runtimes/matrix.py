@@ -6,6 +6,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from engine.errors import Refused
+from tests.runtimes.host import as_array
 from tests.runtimes.runtime import RunFailed
 from tests.support.gradients import autodiff, run
 from tests.training.runs import compile_step
@@ -19,6 +20,8 @@ PROMISED = {
 RIGHT = "right"
 NOT_JUDGED = "not judged"
 """The runtime refuses the forward model or gets it wrong, or the subject has no such form."""
+OPEN_SIZES = "no fixed sizes"
+"""`static` refuses the forward model itself: it lacks a rank, gives a sequence, or has a size that depends on data."""
 
 # After one step, the first moment is half the gradient g, and a weight has moved by g / (|g| + 1).
 OPTIMIZER = {"type": "adamw", "learningRate": 1, "beta1": 0.5, "epsilon": 1, "weightDecay": 0, "maxGradNorm": 1e30}
@@ -36,7 +39,7 @@ class Trial:
         self.forward_is_right = cache(self._forward_is_right)
 
     def verdict(self, runtime, form):
-        """RIGHT, NOT_JUDGED, or what happened, starting with `wrong` or `refused`."""
+        """RIGHT, NOT_JUDGED, OPEN_SIZES, or what happened, starting with `wrong` or `refused`."""
         if not self.forward_is_right(runtime) or (form == "step" and not self._can_step()):
             return NOT_JUDGED
         try:
@@ -46,20 +49,24 @@ class Trial:
         except RunFailed as error:
             return f"refused: {error}"
         except Refused as error:
-            return f"refused by gradstitch: {error}"
+            return OPEN_SIZES if self._has_open_sizes(error) else f"refused by gradstitch: {error}"
         return RIGHT
 
     @cached_property
     def outputs(self):
-        return run(self.subject.model, self.sample.inputs, optimize=False)
+        return {name: as_array(y) for name, y in run(self.subject.model, self.sample.inputs, optimize=False).items()}
 
     @cached_property
     def options(self):
         options = self.subject.options | {"target": self.target}
         if self.target == "static":
             inputs = [entry for entry in self.subject.model.graph.input if entry.name in self.sample.inputs]
-            sizes = [zip(entry.type.tensor_type.shape.dim, self.sample.inputs[entry.name].shape) for entry in inputs]
-            options["dims"] = {dim.dim_param: size for pairs in sizes for dim, size in pairs if dim.dim_param}
+            options["dims"] = {
+                dim.dim_param or f"{entry.name}:{axis}": self.sample.inputs[entry.name].shape[axis]
+                for entry in inputs
+                for axis, dim in enumerate(entry.type.tensor_type.shape.dim)
+                if not dim.HasField("dim_value")
+            }
         return options
 
     @cached_property
@@ -89,6 +96,13 @@ class Trial:
         outputs = [self.outputs.get(name) for name in self.sample.seeds]
         finite = all(np.isfinite(gradient).all() for gradient in self.sample.gradients.values())
         return self._trained and finite and all(y is not None and y.size and np.abs(y).max() < 1e3 for y in outputs)
+
+    def _has_open_sizes(self, error):
+        """Only a subject that is meant to have them, and only if the error names a part of its forward model."""
+        graph = self.subject.model.graph
+        own = {*(entry.name for entry in graph.input), *(name for node in graph.node for name in node.output)}
+        blamed = {fault["name"].partition("/")[0] for fault in error.facts.get("nodes", ()) if isinstance(fault, dict)}
+        return self.target == "static" and self.subject.may_be_open and not own.isdisjoint(blamed)
 
     def _forward_is_right(self, runtime):
         try:
@@ -138,7 +152,8 @@ class Trial:
         for name, wanted in expected.items():
             if (value := actual[name]).shape != np.shape(wanted):
                 raise Wrong(f"{name} has shape {value.shape}, not {np.shape(wanted)}")
-            value, wanted = value.astype(np.float64), np.asarray(wanted, np.float64)
+            part = self.subject.written.get(name, ...)
+            value, wanted = value[part].astype(np.float64), np.asarray(wanted, np.float64)[part]
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=self.subject.floor)
             if not np.allclose(value, wanted, rtol=0, atol=self.subject.tolerance * scale, equal_nan=True):
                 raise Wrong(f"{name} is off by {np.abs(value - wanted).max():.2g}, at a scale of {scale:.2g}")

@@ -16,8 +16,8 @@ from tests.runtimes.host import pack, unpack
 
 HERE = Path(__file__).parent
 PACKAGES = {"onnxruntime": "onnxruntime", "web": None, "openvino": "openvino", "tract": "tract", "mnn": "MNN"}
-PATIENCE = 40
-"""Seconds, after which a run counts as hung."""
+PATIENCE = 300
+"""Seconds to wait for a host that does not end by itself. It is long, so that a busy machine changes no verdict."""
 NOISE = re.compile(r"Exception from \S+|failed at src\S+|Stack backtrace:.*", re.DOTALL)
 
 

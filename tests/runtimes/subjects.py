@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ EXPORTS = ("models/exports", "cases/exports", "models/shipped", "cases/shipped")
 WITHOUT_ANSWERS = ("llama_lora_dynint8", "llama_lora_freshinit", "train_bn_dropout_legacy", "train_dropout_dynamo")
 # ONNX Runtime's optimizer quantizes the activations of the first two.
 TOLERANCES = {"llama_lora_dq4": 5e-2, "llama_lora_dq8": 5e-2, "llama_lora_fp16": 2e-2}
+# Seven tokens leave the last slot of this cache with whatever the memory held.
+WRITTEN = {"genai_qwen2_fp32_window": dict.fromkeys(("present.1.key", "present.1.value"), np.s_[:, :, :7])}
 
 
 @dataclass
@@ -32,6 +34,10 @@ class Subject:
     """As a share of a gradient's largest element, or of `floor` if that is larger."""
     floor: float = 0.0
     options: dict = field(default_factory=dict)
+    may_be_open: bool = False
+    """Whether the model may have sizes that no `dims` can fix."""
+    written: dict = field(default_factory=dict)
+    """For an output that the model itself fills only in part, the index of that part."""
 
 
 def _export(path):
@@ -39,13 +45,18 @@ def _export(path):
         tolerance, options = float(stored.get("tolerance", 3e-3)), json.loads(str(stored.get("options", "{}")))
     sample = Sample.load(path.with_suffix(".npz"))
     floor = 1e-2 * max(np.abs(gradient).max(initial=0) for gradient in sample.gradients.values())
-    return Subject(onnx.load(path), sample, TOLERANCES.get(path.stem, tolerance), float(floor), options)
+    model, tolerance = onnx.load(path), TOLERANCES.get(path.stem, tolerance)
+    gives_sequence = any(entry.type.HasField("sequence_type") for entry in model.graph.output)
+    return Subject(model, sample, tolerance, float(floor), options, gives_sequence, WRITTEN.get(path.stem, {}))
 
 
 def _report(case):
     model = model_of(case)
     sample = Sample(arrays(case["inputs"]), arrays(case["seeds"]), arrays(case["expected"]))
-    return Subject(parse(model) if isinstance(model, str) else model, sample, 3e-3, 1e-3, case.get("options", {}))
+    model = parse(model) if isinstance(model, str) else model
+    fed = {entry.name for entry in model.graph.input}
+    has_fed_trips = any(node.op_type == "Loop" and node.input[0] in fed for node in model.graph.node)
+    return Subject(model, sample, 3e-3, 1e-3, case.get("options", {}), has_fed_trips)
 
 
 def _by_differences(model, feeds, names):
@@ -62,14 +73,18 @@ def _with_weights(model, feeds, names):
     return model, {name: array for name, array in feeds.items() if name not in names}
 
 
-def _rule(case, variant):
-    sample = _by_differences(*case.build("static"), case.differentiated)
+def _rule(case, variant, answers):
+    sample = answers()
     if variant == "weights":
-        model, feeds = _with_weights(*case.build("static"), case.differentiated[1:])
+        # The running statistics of a BatchNormalization in training mode are measured, not trained.
+        weights = case.differentiated[1 : 3 if case.attributes.get("training_mode") else None]
+        model, feeds = _with_weights(*case.build("static"), weights)
     else:
         model, feeds = case.build(variant)
     sample = Sample(feeds, sample.seeds, sample.gradients)
-    return Subject(model, sample, case.tolerance, 1.0, {"allowUnused": True, **case.options})
+    return Subject(
+        model, sample, case.tolerance, 1.0, {"allowUnused": True, **case.options}, variant in ("run-time", "rankless")
+    )
 
 
 def _trap(text, shapes):
@@ -94,5 +109,6 @@ def all_subjects():
     for name, case in all_cases().items():
         variants = [variant for variant in VARIANTS if variant not in (*case.refuses, *case.skips)]
         variants += ["weights"] * ("static" in variants and len(case.differentiated) > 1)
-        subjects |= {f"rule/{name}/{variant}": partial(_rule, case, variant) for variant in variants}
+        answers = cache(lambda case=case: _by_differences(*case.build("static"), case.differentiated))
+        subjects |= {f"rule/{name}/{variant}": partial(_rule, case, variant, answers) for variant in variants}
     return subjects

@@ -12,11 +12,19 @@ from tests.support.gradients import parse
 
 SUBJECTS = all_subjects()
 TRAPS = [name for name in SUBJECTS if name.startswith("trap/")]
+ON_TRACT = [
+    f"rule/{case}"
+    for case in """algebra/STFT-1/weights elementwise/Softmax-3/dynamic layout/Range-1/static sampling/Resize-1/dynamic
+    sampling/Resize-7/dynamic sampling/Resize-23/dynamic selections/TopK-1/run-time windows/GlobalMaxPool-1/dynamic
+    quantization/com.microsoft::MatMulNBits-1/weights""".split()
+]
+ON_MNN = ["trap/empty_weight", "rule/selections/ReverseSequence-1/run-time", "rule/sampling/RoiAlign-1/run-time"]
 SLICE = {
     ("onnx", "openvino"): [*TRAPS, "export/t5_dynamo", "export/merged_gpt2_cached", "numerics/top_zero"],
-    ("onnx", "tract"): [*TRAPS, "export/bert_dynamo", "export/convnext_dynamo"],
+    ("onnx", "tract"): [*TRAPS, "export/bert_dynamo", "export/convnext_dynamo", *ON_TRACT],
     ("onnx", "web"): ["trap/stem", "trap/scan", "export/llama_lora_op18", "numerics/resize_tf_half_pixel_linear"],
-    ("static", "mnn"): ["trap/stem", "trap/square_matmul", "trap/batch_normalization", "export/resnet_dynamo"],
+    ("static", "mnn"): ["trap/stem", "trap/square_matmul", "trap/batch_normalization", "export/resnet_dynamo", *ON_MNN],
+    ("static", "openvino"): ["rule/attention/Attention-6/run-time"],
     ("onnxruntime", "onnxruntime"): [*TRAPS, *(f"export/{name}_dynamo" for name in ("bert", "resnet", "convnext"))],
 }
 UNFIT = {
@@ -51,7 +59,7 @@ def runtimes():
 def test_the_gradient_is_right_in_every_form(runtimes, target, name, subject):
     runtime, trial = runtimes(name), Trial(SUBJECTS[subject](), target)
     assert trial.forward_is_right(runtime) == ((name, subject) not in UNFIT)
-    for form in FORMS if subject in TRAPS else FORMS[1:2]:
+    for form in FORMS[1:2] if subject.startswith("export/") else FORMS:
         verdict = trial.verdict(runtime, form)
         assert (verdict in (RIGHT, NOT_JUDGED)) == (not known_fault(subject, target, name, form)), f"{form}: {verdict}"
 

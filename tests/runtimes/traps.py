@@ -47,6 +47,28 @@ TRAPS = {
         "g (float[n,3] x, float[m,3] z) => (float[n,3] y) { y = Mul(x, z) }",
         {"x": (4, 3), "z": (1, 3)},
     ),
+    "two_broadcasts": (
+        "g (float[a,b] x, float[c] z, float[d,e] u) => (float[a,b] y) { y = Max(x, z, u) }",
+        {"x": (2, 3), "z": (3,), "u": (2, 1)},
+    ),
+    "merged_rows": (
+        """g (float[n,m,3] x, float[3,4] w, float[4,2] w2) => (float[?,2] y) <int64[2] rows={-1,3}> {
+            r = Reshape(x, rows) h = Gemm(r, w) a = Tanh(h) y = Gemm(a, w2) }""",
+        {"x": (2, 3, 3), "w": (3, 4), "w2": (4, 2)},
+    ),
+    "merged_rows_between_products": (
+        """g (float[n,m,3] x, float[3,4] w, float[4,2] w2) => (float[1,2] y) <int64[2] rows={-1,3}, int64[1] axis={0}> {
+            r = Reshape(x, rows) h = Gemm(r, w) s = Gemm(h, w2) y = ReduceSum(s, axis) }""",
+        {"x": (2, 3, 3), "w": (3, 4), "w2": (4, 2)},
+    ),
+    "summed_size_under_two_names": (
+        "g (float[n,m,k] x, float[l,2] z) => (float[n,m,2] y) { y = MatMul(x, z) }",
+        {"x": (2, 2, 3), "z": (3, 2)},
+    ),
+    "padded_with_a_weight": (
+        """g (float[n,3] x, float w) => (float[?,5] y) <int64[4] pads={1,0,0,2}> { h = Pad(x, pads, w) y = Sin(h) }""",
+        {"x": (2, 3), "w": ()},
+    ),
     "shared_size": (
         "g (float[n,3] x, float[n,3] z) => (float[n,3] y) { y = Mul(x, z) }",
         {"x": (4, 3), "z": (4, 3)},
@@ -119,6 +141,14 @@ TRAPS = {
     "compress": (
         "g (float[n,m] x) => (float[n,k] y) <bool[3] keep={1,0,1}> { y = Compress<axis=1>(x, keep) }",
         {"x": (2, 3)},
+    ),
+    "branch_among_nodes": (
+        """g (float[n,3] x, float[3,3] w, float[3] wb) => (float[n,3] y, float[n,3] z) {
+            h = MatMul(x, w) total = ReduceSum<keepdims=0>(x) size = Abs(total) negative = Less(total, size)
+            s, t = If<then_branch=a () => (float[n,3] p, float[n,3] r) { p = Sin(h) r = Mul(p, wb) },
+                      else_branch=b () => (float[n,3] q, float[n,3] u) { q = Tanh(h) u = Cos(x) }>(negative)
+            k = Exp(h) y = Mul(s, k) z = Add(t, wb) }""",
+        {"x": (2, 3), "w": (3, 3), "wb": (3,)},
     ),
     "branch": (
         """g (float[n,3] x, float[3,3] w) => (float[n,3] y) {

@@ -17,7 +17,7 @@ TESTS = Path(__file__).parents[1]
 DYNAMIC = {"If", "Loop", "NonZero", "Range", "Scan", "Shape", "Size"}
 SIZE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Pad": 1, "Reshape": 1, "Slice": 1, "Split": 1, "Tile": 1}
 """By operator, the first input that must be a constant. So must all that follow it."""
-REFUSED = "Compress Range-1 Unique".split()
+REFUSED = "Range-1 Unique".split()
 """The operators, and the single cases, whose sizes depend on data."""
 
 
@@ -60,6 +60,29 @@ def test_each_rules_case_is_exact_or_refused(name):
             static_pair(case.build("static")[0], **options)
     else:
         assert_same_as_onnx(*case.build("static"), **options)
+
+
+def test_a_compress_by_a_fed_condition_is_refused():
+    with pytest.raises(Refused, match="depends on data"):
+        static_pair("g (float[3] x, bool[3] keep) => (float[k] y) { y = Compress<axis=0>(x, keep) }")
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "RoiAlign<output_height=2, output_width=3>(x, regions, images)",
+        'RoiAlign<mode="max", output_width=2, coordinate_transformation_mode="output_half_pixel">(x, regions, images)',
+        "MaxRoiPool<pooled_shape=[2,1]>(x, numbered)",
+    ],
+)
+def test_fed_regions_may_have_any_size_and_place(node):
+    rng = np.random.default_rng(0)
+    corners = np.sort(rng.uniform(-1, 1, (40, 2, 2)) * np.geomspace(1, 60, 40)[:, None, None] + 2, 1).reshape(40, 4)
+    model = parse(f"""g (float[1,2,4,5] x, float[40,4] regions, int64[40] images, float[40,5] numbered)
+        => (float[40,2,?,?] y) {{ y = {node} }}""")
+    feeds = {"x": rng.normal(size=(1, 2, 4, 5)), "regions": corners, "numbered": np.pad(corners, [(0, 0), (1, 0)])}
+    feeds = {name: array.astype(np.float32) for name, array in feeds.items()} | {"images": np.zeros(40, np.int64)}
+    assert_same_as_onnx(model, feeds, gradsRequired=["x"])
 
 
 def export(path):

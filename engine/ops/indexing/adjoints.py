@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from engine.build.tensors import arange, expand, full, indicator, reshape, reshape_like, scatter_add, shape_of, widened
-from engine.build.value import Value, op, retyped
+from engine.build.value import Value, op, retyped, scalar
 from engine.ir.dims import Dim, if_large, product
 from engine.ir.types import INT64, Shape, Type
 
@@ -75,7 +75,7 @@ def uncopy(g: Value, x: Value, copy: Callable[[Value], Value]) -> Value:
     Applied to the elements' positions, it tells where each came from. This is the slow, general way.
     """
     sizes = shape_of(x)
-    count = op.ReduceProd(sizes, keepdims=0)
+    count = op.ReduceProd(sizes, keepdims=0) if x.type.shape is None else scalar(product(x.shape), INT64)
     sources = copy(op.Reshape(arange(count), sizes, allowzero=1))
     zeros = full(op.Unsqueeze(count, [0]), 0, g.dtype)
     return reshape_like(scatter_add(zeros, op.Reshape(sources, [-1]), op.Reshape(g, [-1]), 0), x)

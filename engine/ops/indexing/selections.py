@@ -7,6 +7,8 @@ from engine.build.tensors import (
     arange,
     concat,
     expand,
+    narrow,
+    portable,
     reduce_sum,
     reshape,
     reshape_like,
@@ -28,13 +30,16 @@ from engine.ops.shapes import entries, listed_axes, resized
 
 
 def _top_k_type(attributes: Attributes, x: Type, k: Type) -> list[Type] | None:
-    """ONNX's inference refuses K = 0, which runtimes take, and loses every size where K is not constant."""
-    if k.shape != (1,) or (k.constant and k.constant != (0,)):
+    """ONNX's inference refuses K = 0, which runtimes take, and loses every size if K or the axis is open."""
+    if k.shape != (1,):
         return None
-    shape: Any = x.shape
+    count: Any = k.value[0] if k.value else None
+    shape = x.shape
     if shape is not None:
         axis = normal_axis(attributes.get("axis", -1), len(shape))
-        shape = (*shape[:axis], k.value[0] if k.value else None, *shape[axis + 1 :])
+        if isinstance(count, int) and isinstance(size := shape[axis], int) and count > size:
+            raise ValueError(f"it cannot take {count} of {size} elements")
+        shape = (*shape[:axis], count, *shape[axis + 1 :])
     return [Type(x.dtype, shape), Type(INT64, shape)]
 
 
@@ -54,7 +59,9 @@ def _upgrade_top_k(node: Rewrite) -> None:
 def top_k(g: list[Value], y: list[Value], x: Value, k: Value, *, axis: int = -1) -> Value:
     if 0 in (g[0].type.shape or ()):  # OpenVINO refuses to compute no indices.
         return zeros_like(x)
-    return scatter_add(zeros_like(x), y[1], g[0], axis)  # The transpose of a sum need not look for repeated indices.
+    # A Slice that takes all tells tract that both outputs have one length.
+    indices = narrow(y[1], axis, 0, g[0].shape[axis]) if g[0].type.shape and portable() else y[1]
+    return scatter_add(zeros_like(x), indices, g[0], axis)  # The transpose of a sum need not look for repeated indices.
 
 
 @rule("Compress", SIZED_BY_DATA, PICKING, DROPPING)

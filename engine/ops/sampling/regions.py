@@ -6,8 +6,10 @@ Regions differ in size, so each gets as many samples as the largest needs, and i
 from collections.abc import Sequence
 from math import inf
 
+from engine.build.builder import current
 from engine.build.tensors import move_axis, only_where, reduce, reshape, widened
 from engine.build.value import Value, op, scalar
+from engine.ir.dims import Dim
 from engine.ir.types import INT64
 from engine.ops.define import composite
 from engine.ops.indexing.adjoints import along
@@ -21,9 +23,15 @@ def _field(rois: Value, position: int) -> Value:
     return along(op.Gather(widened(rois), position, axis=1), 0, RANK)
 
 
-def _within_bin(counts: Value, axis: int) -> Value:
-    """0, 1, 2 and so on along `axis` of a bin, as far as the largest of `counts`."""
-    return along(counting(op.Max(reduce("ReduceMax", counts), 1).cast(INT64), counts.dtype), 3 + axis, RANK)
+def _takes_any_region(rois: Value) -> bool:
+    """With fixed sizes, there must be samples enough for whatever regions the run brings."""
+    return current().model.fixes_sizes and rois.constant is None
+
+
+def _within_bin(count: Dim | Value, axis: int, dtype: int) -> Value:
+    """0, 1, 2 and so on along `axis` of a bin. Of a tensor of counts, the largest is taken."""
+    most = op.Max(reduce("ReduceMax", count), 1).cast(INT64) if isinstance(count, Value) else count
+    return along(counting(most, dtype), 3 + axis, RANK)
 
 
 def _largest(values: Value, used: Sequence[Value]) -> Value:
@@ -57,16 +65,17 @@ def roi_align(
     for axis, (bins, size) in enumerate(zip((output_height, output_width), x.shape[2:], strict=True)):
         start, end = (_field(rois, corner - axis) * spatial_scale - 0.5 * centred for corner in (1, 3))
         width = (end - start if centred else op.Max(end - start, 1)) / bins
-        if sampling_ratio > 0:
-            count, turn = (
-                scalar(sampling_ratio, width.dtype),
-                along(counting(sampling_ratio, width.dtype), 3 + axis, RANK),
-            )
+        first = start + along(counting(bins, width.dtype), 1 + axis, RANK) * width
+        count = scalar(sampling_ratio, width.dtype) if sampling_ratio > 0 else op.Ceil(width)
+        if sampling_ratio <= 0 and _takes_any_region(rois):
+            # Samples are over half a pixel apart, so these reach from just before the image to just behind it.
+            skipped = op.Floor((-1 - first) / op.Max(width / op.Max(count, 1), 0.5) - 1.5)
+            turn = op.Max(op.Min(skipped, count - 1), 0) + _within_bin(2 * size + 8, axis, width.dtype)
         else:
-            turn = _within_bin(count := op.Ceil(width), axis)
+            turn = _within_bin(sampling_ratio if sampling_ratio > 0 else count, axis, width.dtype)
         used.append(turn < count)
         count = op.Max(count, 1)
-        points = start + along(counting(bins, width.dtype), 1 + axis, RANK) * width + (turn + 0.5) * width / count
+        points = first + (turn + 0.5) * width / count
         indices, weights = linear_taps(op.Clip(points, 0, size - 1)).repeating_edges(size)
         weights = only_where(column((points >= -1) & (points <= size) & used[axis]), weights)
         taps.append(Taps(indices, weights / column(count) if mode == "avg" else weights))
@@ -95,7 +104,7 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_
         width, number = op.Max(end - start + 1, 1) / bins, along(counting(bins, start.dtype), 1 + axis, RANK)
         first = op.Clip(start + op.Floor(number * width), 0, size)
         stop = op.Clip(start + op.Ceil((number + 1) * width), 0, size)
-        points = first + _within_bin(stop - first, axis)
+        points = first + _within_bin(size if _takes_any_region(rois) else stop - first, axis, first.dtype)
         used.append(points < stop)
         taps.append(nearest_taps(points, start.dtype).repeating_edges(size))
     values = neighbourhoods(widened(x), _field(rois, 0).cast(INT64), taps)

@@ -76,8 +76,11 @@ def resize(
         if x.type.shape is None or how.coordinates == CROP or departures.may_be_skipped(how):
             return _by_positions(g, how), None
         if factors := _repeats(how):
-            means = op.AveragePool(widened(g), kernel_shape=factors, strides=factors)
-            return (means * product(factors)).cast(g.dtype), None
+            # tract pools only a known number of channels.
+            planes = g if isinstance(g.shape[1], int) else reshape(g, (product(g.shape[:2]), 1, *g.shape[2:]))
+            means = op.AveragePool(widened(planes), kernel_shape=factors, strides=factors)
+            totals = (means * product(factors)).cast(g.dtype)
+            return totals if planes is g else reshape(totals, x.shape), None
     return Decomposed(lambda x, roi=None, *_: _resized(how._replace(x=widened(x), roi=roi), mode).cast(x.dtype))
 
 
@@ -160,8 +163,10 @@ def _points(axis: Axis, coordinates: str) -> Value:
             return i * (old - 1) / op.Max(new - 1, 1)
         case "tf_crop_and_resize" if axis.region:
             start, end = op.Gather(axis.region, 0), op.Gather(axis.region, 1)
-            spaced = start * (old - 1) + i * (end - start) * (old - 1) / op.Max(new - 1, 1)
-            return op.Where(new > 1, spaced, 0.5 * (start + end) * (old - 1))
+            # tract takes a factor that is a bare size for a mask, and never finishes following it through the taps.
+            last = op.Abs(old - 1)
+            spaced = start * last + i * (end - start) * last / op.Max(new - 1, 1)
+            return op.Where(new > 1, spaced, 0.5 * (start + end) * last)
     raise CannotDifferentiate(f"coordinate_transformation_mode {coordinates!r} is unknown, or lacks its roi")
 
 

@@ -36,6 +36,14 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
     return take(x, unsigned(indices, sizes(x)[axis]), axis)
 
 
+@PLAIN.of("Compress")
+def compress(call: Call, x: Value, condition: Value) -> Value | None:
+    if (kept := array_of(condition)) is None:
+        return None
+    x, axis = (reshape(x, [prod(sizes(x))]), 0) if call.get("axis") is None else (x, call.get("axis") % x.rank)
+    return take(x, constant(np.flatnonzero(kept[: sizes(x)[axis]])), axis)
+
+
 def _put(into: Value, indices: Value, updates: Value, axis: int) -> Value:
     return native("ScatterElements", into.type, into, expand(indices, sizes(updates)), updates, axis=axis)
 

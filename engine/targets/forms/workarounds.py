@@ -24,7 +24,7 @@ from engine.ops.indexing.adjoints import along
 from engine.ops.windows import windows_onto
 from engine.passes.specialize.dialect import Call, Forms, sizes, unchanged
 from engine.targets.forms import windows as plain
-from engine.targets.forms.elementwise import reduced_axes
+from engine.targets.forms.elementwise import reduced_axes, where
 
 LARGEST_ELIMINATED = 32
 
@@ -53,6 +53,14 @@ def is_nan(call: Call, x: Value) -> Value:
 def equal(call: Call, a: Value, b: Value) -> Value | None:
     """MNN compares the bits of floats, so that NaN equals itself and the two zeros differ."""
     return (a <= b) & (a >= b) if a.dtype in FLOATS else None
+
+
+@WORKAROUNDS.of("Where")
+def choose(call: Call, condition: Value, a: Value, b: Value) -> Value | list[Value]:
+    """MNN forgets to broadcast the second choice if the first needs none, and reads past its end."""
+    if 1 < prod(sizes(b)) < prod(sizes(a)) == prod(call.shape):
+        b = op.Expand(b, call.shape)
+    return where(call, condition, a, b)
 
 
 @WORKAROUNDS.of("Mod")
