@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 
 from engine.build.editor import editing
-from engine.build.value import named
+from engine.build.value import Value, named
 from engine.cost.sizes import elements
 from engine.ir.definitions import COMBINING, ELEMENTWISE, READS_SHAPE, VIEW
 from engine.ir.graph import CALLEE, Graph, Node
 from engine.ir.inline import Inlined
 from engine.ir.model import Model
 from engine.ir.types import ABSENT
-from engine.passes.schedule import can_wait, token_after, waiting_for
+from engine.passes.schedule import can_wait, emptied, token_after, waiting_for
 
 
 def order_updates(
@@ -47,12 +47,16 @@ def order_updates(
 
 
 def _with_barriers(model: Model, graph: Graph, waits: Mapping[tuple[str, ...], tuple[str, list[str]]]) -> Graph:
+    """Each result is sliced as soon as it is made. A forward one would otherwise be held until the update."""
+    awaited, slices = {name for _, results in waits.values() for name in results}, dict[str, Value]()
     with editing(model, graph) as editor:
         for node in graph.nodes:
             if node.outputs in waits:
                 held, results = waits[node.outputs]
-                node = node.rewired({held: waiting_for(editor, named(held), token_after(map(named, results), None))})
+                token = token_after([slices[name] for name in results], None)
+                node = node.rewired({held: waiting_for(editor, named(held), token)})
             editor.keep(node)
+            slices |= {name: emptied(named(name)) for name in node.outputs if name in awaited}
         return editor.finish()
 
 

@@ -45,8 +45,10 @@ def eager_order(graph: Graph) -> list[Node]:
     tail = next((at for at in range(len(nodes), 0, -1) if _is_layer(nodes[at - 1])), 0)
     if tail == len(nodes) and READS_SHAPE.isdisjoint(ops_of(nodes)):
         return nodes
-    made_at = {name: at for at, node in enumerate(nodes[:tail]) for name in node.outputs}
-    due: list[float] = [*range(tail), *_tail_times(nodes[tail:], made_at, graph.outputs, tail)]
+    # Constants come first, or an update would wait for whichever layer happens to share one with it.
+    due = [0 if node.op == "Constant" else at for at, node in enumerate(nodes[:tail])]
+    made_at = {name: at for at, node in zip(due, nodes) for name in node.outputs}
+    due += _tail_times(nodes[tail:], made_at, graph.outputs, tail)
     made_at |= {name: at for at, node in enumerate(nodes[tail:], tail) for name in node.outputs}
     for at, node in enumerate(nodes):
         if node.op in READS_SHAPE and node.inputs[0] in made_at:

@@ -16,7 +16,17 @@ from engine.build.value import Value, named, op, typed, vector
 from engine.cost.memory import fused_transposes
 from engine.cost.sizes import Dimensions, RoughBytes
 from engine.ir.attributes import shared_attributes
-from engine.ir.definitions import BILINEAR, FREE, LAYER, PRODUCT, READS_SHAPE, REARRANGING, ROUNDING, VIEW
+from engine.ir.definitions import (
+    BILINEAR,
+    FREE,
+    LAYER,
+    MULTIPLICATIVE,
+    PRODUCT,
+    READS_SHAPE,
+    REARRANGING,
+    ROUNDING,
+    VIEW,
+)
 from engine.ir.graph import Graph, Node, inputs_of, live_nodes
 from engine.ir.model import Model
 from engine.ir.types import BOOL, BYTES, DOUBLE, FLOAT, FLOAT16, INT8, INT32, INT64, QUANTIZED_TYPES, UINT8, Type
@@ -100,6 +110,8 @@ class _Stages:
         """Weights, constants, and what is computed from them alone."""
         self.fused = fused_transposes(graph)
         """Nothing may come between these and their products."""
+        self.scaled: set[str] = set()
+        """Large tensors times a number. ONNX Runtime has a product read the unscaled one, which holds both."""
         self.shared = self._shared_weights()
         codes = [node.inputs[1] for node in graph.nodes if node.op in ROUNDING and node.op in PRODUCT]
         self.folded = set(live_nodes(graph.nodes, codes)[0] if codes else ())
@@ -125,6 +137,10 @@ class _Stages:
         self.allocated += 0 if is_fixed else made
         if is_large and (node.graphs or self.waiting.isdisjoint(node.inputs)):
             node = self._delayed(node, self._worth_delaying(node))
+        if not self.scaled.isdisjoint(node.inputs) and (node.op in PRODUCT or node.outputs[0] in self.fused):
+            node = self._delayed(
+                node, [name for name in node.inputs if name in self.scaled and name not in self.waiting]
+            )
         if weights:
             node = self._hidden(node, weights)
         self.editor.keep(node)
@@ -184,6 +200,8 @@ class _Stages:
         if is_large or ((node.op in VIEW or node.outputs[0] in self.fused) and inputs[0] in self.large):
             self.large.update(results)
         plain = list(filter(self._is_plain, results))
+        if is_large and node.op in MULTIPLICATIVE and any(self._is_number(name) for name in inputs):
+            self.scaled.update(plain)
         if plain and node.outputs[0] not in self.fused:
             for name in () if node.op in READS_SHAPE else inputs:
                 self.awaited.pop(name, None)
@@ -230,6 +248,9 @@ class _Stages:
             self.awaited[view], self.last_use[view] = self.awaited.pop(name), self.last_use[name]
         return view
 
+    def _is_number(self, name: str) -> bool:
+        return name in self.fixed and self.editor.types[name].shape in ((), (1,))
+
     def _is_plain(self, name: str) -> bool:
         return can_wait(self.editor.types[name])
 
@@ -249,16 +270,29 @@ def waiting_for(editor: Editor, x: Value, token: Value) -> str:
 
 
 def token_after(awaited: Iterable[Value], earlier: Value | None) -> Value:
-    """An empty int64 vector that cannot be computed before `awaited` and the `earlier` token."""
+    """An empty int64 vector that cannot be computed before `awaited` and the `earlier` token.
+
+    Of a node's inputs, ONNX Runtime turns first to the one that stands last. So the first one's slice is made last.
+    """
     groups: dict[int, dict[int, list[Value]]] = defaultdict(lambda: defaultdict(list))
     for x in awaited:
-        x = x if x.rank else op.Reshape(x, [1])
-        zeros = vector([0] * x.rank)
-        groups[x.dtype][x.rank].append(typed(Type(x.dtype, (0,) * x.rank), "Slice", x, zeros, zeros))
-    # With allowzero, OpenVINO sees that the token is empty. Otherwise it loses shapes, and has given wrong results.
-    flat = ([op.Reshape(_joined(alike), [0], allowzero=1) for alike in by_rank.values()] for by_rank in groups.values())
-    parts = [_joined(vectors).cast(INT64) for vectors in flat]
+        groups[x.dtype][x.rank or 1].append(x)
+
+    def flat(alike: list[Value]) -> Value:
+        # With allowzero, OpenVINO sees that it is empty. Otherwise it loses shapes, and has given wrong results.
+        return op.Reshape(_joined([emptied(x) for x in reversed(alike)]), [0], allowzero=1)
+
+    parts = [_joined([*map(flat, reversed(by_rank.values()))]).cast(INT64) for by_rank in reversed(groups.values())]
     return _joined([*parts, *filter(None, [earlier])])
+
+
+def emptied(x: Value) -> Value:
+    """A slice of `x` with no elements."""
+    x = x if x.rank else op.Reshape(x, [1])
+    if (empty := Type(x.dtype, (0,) * x.rank)) == x.type:
+        return x
+    zeros = vector([0] * x.rank)
+    return typed(empty, "Slice", x, zeros, zeros)
 
 
 def _joined(parts: list[Value]) -> Value:

@@ -14,6 +14,7 @@ from tests.training.runs import ADAMW, compile_step, first_state
 
 SIZES = {"batch": 4, "length": 64}
 SAVING = {"stitchStrategy": "SafeAddFwdOutputs"}
+RECOMPUTING = {"stitchStrategy": "RecomputeMinimal"}
 JOINT = ["jointGraph", "report"]
 
 
@@ -23,6 +24,13 @@ def dense_layers(count, width):
     weights = np.random.default_rng(0).standard_normal((count, width, width), np.float32) * width**-0.5
     model.graph.initializer.extend(onnx.numpy_helper.from_array(w, f"w{i}") for i, w in enumerate(weights))
     return model
+
+
+def optimized(model, folder):
+    settings = ort.SessionOptions()
+    settings.optimized_model_filepath, settings.log_severity_level = str(folder / "optimized.onnx"), 3
+    ort.InferenceSession(model.SerializeToString(), settings)
+    return onnx.load(settings.optimized_model_filepath).graph
 
 
 @pytest.mark.parametrize(
@@ -98,10 +106,28 @@ def test_gradients_are_all_alive_together_only_under_clipping():
 
 def test_the_runtime_keeps_one_copy_of_a_frozen_weight(tmp_path):
     """Its optimized model shows what it has folded, and which products have a constant that it will pack."""
-    settings = ort.SessionOptions()
-    settings.optimized_model_filepath, settings.log_severity_level = str(tmp_path / "optimized.onnx"), 3
-    ort.InferenceSession(compile_step(dense_layers(4, 256), ["w0"])["stepGraph"].SerializeToString(), settings)
-    graph = onnx.load(settings.optimized_model_filepath).graph
+    graph = optimized(compile_step(dense_layers(4, 256), ["w0"])["stepGraph"], tmp_path)
     matrices = {tensor.name for tensor in graph.initializer if tensor.dims == [256, 256]}
     assert matrices == {"w1", "w2", "w3"}
     assert {node.op_type for node in graph.node if matrices.intersection(node.input)} == {"Reshape"}
+
+
+def test_an_update_in_place_holds_no_forward_result():
+    """It waits for the forward product too, which the backward pass does not depend on if it recomputes."""
+    model, options = transformer(6, 128), {"dims": {"batch": 8, "length": 128}, "include": ["report"]}
+    saving, again = (compile_step(model, ["*"], **options, **more) for more in (SAVING, RECOMPUTING))
+    assert all(entry["inPlace"] for entry in again["state"] if entry["input"].startswith("up"))
+    assert again["report"]["peakBytes"] < 1.1 * saving["report"]["peakBytes"]
+
+
+def test_a_later_product_reads_a_scaled_tensor_itself(tmp_path):
+    """ONNX Runtime would fuse the scale into each product, and hold the unscaled tensor beside the saved one."""
+    layer = "u{0} = Tanh(t{0})  s{0} = Mul(u{0}, half)  t{1} = MatMul(s{0}, w)"
+    layers = " ".join(layer.format(i, i + 1) for i in range(12))
+    model = parse(f"""main (float[n, 8, 8] t0, float[n, 8, 8] w) => (float[n, 8, 8] t12) <float half = {{0.5}}> {{
+        {layers} }}""")
+    joint = autodiff(model, dims={"n": 10**4}, gradsRequired=["w"], include=["jointGraph"])["jointGraph"]
+    nodes = optimized(joint, tmp_path).node
+    transposed = [node for node in nodes if any(a.name == "transA" and a.i for a in node.attribute)]
+    assert len(transposed) == 12
+    assert len([node for node in transposed if node.input[0].startswith("u")]) <= 1
