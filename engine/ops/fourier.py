@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from engine.build.builder import current
 from engine.build.tensors import arange, concat, move_axis, narrow, pad, portable, reshape, shape_of, widened
-from engine.build.value import Value, named, op, scalar, vector
+from engine.build.value import Value, named, op, retyped, scalar, vector
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
 from engine.ir.dims import minimum
@@ -32,9 +32,13 @@ def _dft(x: Value, length: Value | None, axis: Value, **attributes: int) -> Valu
     if is_misread and axis.constant and x.type.shape and (along := axis.constant[0] % x.rank) != 1:
         return move_axis(_dft(move_axis(x, along, 1), length, scalar(1, INT64), **attributes), 1, along)
     if is_input:
-        return op.DFT(x, length, axis, **attributes)
-    assert axis.constant
-    return op.DFT(x, length, axis=axis.constant[0], **attributes)
+        y = op.DFT(x, length, axis, **attributes)
+    else:
+        assert axis.constant
+        y = op.DFT(x, length, axis=axis.constant[0], **attributes)
+    if portable() and axis.constant and x.type.shape and x.shape[-1] == 1:  # OpenVINO keeps a real input's last axis.
+        return retyped(op.Reshape(y, y.shape, allowzero=1), y.type)
+    return y
 
 
 def _mirrored_alike(bins: Count, n: Count) -> bool | Value:

@@ -3,18 +3,20 @@
 It takes no input with a size that has no name, reads no product of two names, and has no Flatten that makes one.
 """
 
-from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from operator import mul
 
-from engine.build.editor import Editor, editing, rewrite
-from engine.build.tensors import narrow, shape_of
-from engine.build.value import Value, named, op
+from engine.build.builder import Builder, current
+from engine.build.editor import Editor, rewrite
+from engine.build.tensors import full, narrow
+from engine.build.value import Value, named, op, vector
 from engine.errors import CannotDifferentiate
-from engine.ir.dims import Atom, Dim, Sym, atoms, divide, maximum, of_atom, substitute, symbol, terms
-from engine.ir.graph import Graph, Node, nodes_with
+from engine.ir.dims import Atom, Dim, Sym, atoms, divide, is_named, maximum, of_atom, substitute, symbol, terms
+from engine.ir.graph import Graph, Node, nodes_with, outputs_of
 from engine.ir.model import Model
-from engine.ir.types import Type, map_sizes
+from engine.ir.types import FLOAT, Type, map_sizes
 
 
 def reshape_for_flatten(model: Model, root: Graph) -> Graph:
@@ -33,46 +35,61 @@ def reshape_for_flatten(model: Model, root: Graph) -> Graph:
     return rewrite(model, root, lambda node, _: node in chosen and node.outputs[0] not in own, reshaped)
 
 
-def name_input_sizes(model: Model, graph: Graph) -> Graph:
-    """Each size of an input that tract could not read gets a name of its own.
-
-    If the graph knows that size from elsewhere too, a Slice that takes all tells tract that the two are equal.
-    """
+def explain_input_sizes(model: Model, graph: Graph) -> Graph:
+    """Tell tract each size of an input that it cannot read: how it follows from others, or else by a name."""
     distinct = dict.fromkeys(graph.types_of(graph.inputs))
     unread = dict.fromkeys(size for x in distinct for size in _open_sizes(x) if not _is_readable(size))
     if not unread or _is_beyond_tract(model):
         return graph
-    names: dict[Sym, Dim] = {}
-    meanings: dict[Dim, Dim] = {}
-    if graph.kind != "main":  # A backward graph knows a size that depends on data only from the inputs that have it.
-        names = {size: symbol(model.new_name("size")) for size in unread if size.atom and not size.atom.function}
-    given = dict(names)
-    for size in unread:
-        names[size] = substitute(size, given, of_atom)
-        if not _is_readable(meaning := names[size]):
-            names[size] = name = symbol(model.new_name("size"))
-            meanings[name] = meaning
-    inputs = [name for name in graph.inputs if not unread.keys().isdisjoint(_open_sizes(graph.types[name]))]
-    declared = {x: map_sizes(graph.types[x], lambda size: names.get(size, size)) for x in inputs}
-    inferable = set(inputs).difference(graph.outputs, *(_uninferred(graph, node, unread) for node in graph.nodes))
+    names = {size: symbol(model.new_name("size")) for size in unread}
+    renamed = {x: map_sizes(x, lambda size: names.get(size, size)) for x in distinct if names.keys() & _open_sizes(x)}
+    declared = {name: renamed[graph.types[name]] for name in graph.inputs if graph.types[name] in renamed}
+    start = next((at for at, node in enumerate(graph.nodes) if not declared.keys().isdisjoint(node.inputs)), 0)
+    earlier = {name: graph.types[name] for name in (*graph.inputs, *outputs_of(graph.nodes[:start]))}
+    # A backward graph knows a size that depends on data only from the inputs that have it.
+    given: dict[Sym, Dim] = {size: name for size, name in names.items() if graph.kind != "main" and _is_free(size)}
+    cuts: dict[str, str] = {}
+    with Builder(model, Graph(graph.id, "main", [], [], [], earlier | declared)).active() as builder:
+        meanings: dict[Dim, Dim] = {name: substitute(size, given, of_atom) for size, name in names.items()}
+        meanings = {name: size for name, size in meanings.items() if size != name and _can_be_computed(size)}
+        for x in map(named, list(declared)):
+            known = {axis: meanings[size] for axis, size in enumerate(x.shape) if size in meanings}
+            if x.rank == 2 and x.dtype == FLOAT and all(map(is_named, known.values())):
+                declared[x.name] = _hinted(x, known, graph.types[x.name])
+            elif known:
+                cuts[x.name] = _cut(x, known).name
+    later = graph.nodes[start:]
+    if cuts:
+        later = [node if cuts.keys().isdisjoint(node.inputs) else node.rewired(cuts) for node in later]
+    types = graph.types | builder.types | declared
+    return replace(graph, nodes=[*graph.nodes[:start], *builder.nodes, *later], types=types)
 
-    with editing(model, replace(graph, types=graph.types | declared)) as editor:
-        cuts, copies, pending = dict[str, Value](), dict[str, str](), set(inputs)
-        for node in graph.nodes:
-            for x in [x for x in dict.fromkeys(node.inputs) if x in pending]:
-                pending.remove(x)
-                if (cut := _cut(named(x), meanings)).name != x:
-                    cuts[x] = cut
-                    if x in inferable:
-                        declared[x] = graph.types[x]
-                    else:
-                        copies[x] = cut.name
-            if _is_whole_shape(node) and node.inputs[0] in cuts:
-                editor.replace(node, shape_of(cuts[node.inputs[0]]))
-            else:
-                editor.keep(node if copies.keys().isdisjoint(node.inputs) else node.rewired(copies))
-        result = editor.finish()
-    return replace(result, types=result.types | declared)
+
+def _hinted(x: Value, known: dict[int, Dim], original: Type) -> Type:
+    """tract infers a size from a product that sums over it, even an empty one that nothing reads. It costs no copy."""
+    shape = list(x.shape)
+    for axis, size in known.items():
+        empty = current().shared((_hinted, size), partial(full, (0, size), 0, FLOAT))
+        op.Gemm(empty, x, transB=axis)
+        shape[axis] = (original.shape or ())[axis]
+    return Type(FLOAT, tuple(shape))
+
+
+def _cut(x: Value, known: dict[int, Dim]) -> Value:
+    """A Slice that takes all. An input that is too long comes out too short, so that it still causes an error."""
+    for axis, size in known.items():
+        x = narrow(x, axis, 2 * maximum(x.shape[axis] - size, 0), size)
+    return x
+
+
+def _can_be_computed(size: Dim) -> bool:
+    with suppress(CannotDifferentiate):
+        return bool(vector([size]))
+    return False
+
+
+def _is_free(size: Sym) -> bool:
+    return size.atom is not None and size.atom.function is None
 
 
 def _open_sizes(static_type: Type) -> list[Sym]:
@@ -93,26 +110,3 @@ def _is_beyond_tract(model: Model) -> bool:
     if not all(_is_readable(size) for static_type in posted for size in _open_sizes(static_type)):
         return True
     return any(nodes_with({"Loop", "Unique", "Compress"}, graph.nodes) for graph in model.main.family())
-
-
-def _is_whole_shape(node: Node) -> bool:
-    return node.op == "Shape" and not node.attributes
-
-
-def _uninferred(graph: Graph, node: Node, unread: Container[Dim]) -> Sequence[str]:
-    """The inputs that need a Slice. A Gemm's does not if its unread size is summed: tract infers it from the other."""
-    if node.op != "Gemm":
-        return () if _is_whole_shape(node) else node.inputs
-    kept_axes = node.attributes.get("transA", 0), 1 - node.attributes.get("transB", 0)
-    shapes = [x.shape or (1, 1) for x in graph.types_of(node.inputs)]
-    return [*(x for x, shape, axis in zip(node.inputs, shapes, kept_axes) if shape[axis] in unread), *node.inputs[2:]]
-
-
-def _cut(x: Value, meanings: dict[Dim, Dim]) -> Value:
-    for axis, name in enumerate(x.shape):
-        if (size := meanings.get(name)) is not None:
-            try:  # An input that is too long comes out too short, so that it still causes an error.
-                x = narrow(x, axis, 2 * maximum(name - size, 0), size)
-            except CannotDifferentiate:  # Nothing else gives the size, so its name will do.
-                del meanings[name]
-    return x

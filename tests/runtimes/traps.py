@@ -56,10 +56,10 @@ TRAPS = {
             r = Reshape(x, rows) h = Gemm(r, w) a = Tanh(h) y = Gemm(a, w2) }""",
         {"x": (2, 3, 3), "w": (3, 4), "w2": (4, 2)},
     ),
-    "merged_rows_between_products": (
-        """g (float[n,m,3] x, float[3,4] w, float[4,2] w2) => (float[1,2] y) <int64[2] rows={-1,3}, int64[1] axis={0}> {
-            r = Reshape(x, rows) h = Gemm(r, w) s = Gemm(h, w2) y = ReduceSum(s, axis) }""",
-        {"x": (2, 3, 3), "w": (3, 4), "w2": (4, 2)},
+    "merged_planes": (
+        """g (float[n,m,3,4] x, float[4,2] w) => (float[?,3,2] y) <int64[3] planes={-1,3,4}> {
+            r = Reshape(x, planes) h = MatMul(r, w) y = Sin(h) }""",
+        {"x": (2, 3, 3, 4), "w": (4, 2)},
     ),
     "summed_size_under_two_names": (
         "g (float[n,m,k] x, float[l,2] z) => (float[n,m,2] y) { y = MatMul(x, z) }",

@@ -17,19 +17,20 @@ def feeds_of(trap):
 
 
 @pytest.mark.parametrize("rows", [5, 7, 12])
-def test_a_seed_of_the_wrong_length_is_not_cut_to_fit(rows):
-    joint = autodiff(TRAPS["merged_rows"][0], include=["jointGraph"])["jointGraph"]
-    assert run(joint, feeds_of("merged_rows") | {"Gradient___y": np.ones((6, 2), np.float32)})
+@pytest.mark.parametrize(("trap", "row"), [("merged_rows", (2,)), ("merged_planes", (3, 2))])
+def test_a_seed_of_the_wrong_length_is_not_cut_to_fit(trap, row, rows):
+    joint = autodiff(TRAPS[trap][0], include=["jointGraph"])["jointGraph"]
+    assert run(joint, feeds_of(trap) | {"Gradient___y": np.ones((6, *row), np.float32)})
     with pytest.raises(Exception, match="ONNXRuntimeError"):
-        run(joint, feeds_of("merged_rows") | {"Gradient___y": np.ones((rows, 2), np.float32)})
+        run(joint, feeds_of(trap) | {"Gradient___y": np.ones((rows, *row), np.float32)})
 
 
-def test_merged_rows_are_copied_only_where_tract_needs_it():
-    text = TRAPS["merged_rows"][0]
+def test_saved_tensors_are_copied_only_where_tract_needs_it():
+    text = TRAPS["merged_planes"][0]
     assert count("Slice", autodiff(text)["bwdGraph"])
     assert not count("Slice", autodiff(text, target="onnxruntime")["bwdGraph"])
     assert not count("Slice", autodiff(text.replace("n,m,3", "?,?,3"))["bwdGraph"])
-    assert not count("Slice", autodiff(TRAPS["merged_rows_between_products"][0])["bwdGraph"])
+    assert not count("Slice", autodiff(TRAPS["merged_rows"][0])["bwdGraph"])
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -77,6 +77,12 @@ def gemm(call: Call, a: Value, *others: Value | None) -> Value | None:
     return op.Gemm(matrix_transpose(a), *others, **call.attributes | {"transA": None}) if call.get("transA") else None
 
 
+@WORKAROUNDS.of("MatMul")
+def matmul(call: Call, a: Value, b: Value) -> Value | None:
+    """MNN overruns a buffer on the product of two vectors."""
+    return reshape(reshape(a, (1, *sizes(a))) @ reshape(b, (*sizes(b), 1)), ()) if a.rank == b.rank == 1 else None
+
+
 @WORKAROUNDS.of("Conv")
 def conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
     """MNN takes no bias that is fed."""
