@@ -30,7 +30,7 @@ from engine.ir.graph import Node
 from engine.ir.types import INT64, Type, tensor
 from engine.ops.batching import Batch, Batched, as_rows_of_one, by_row
 from engine.ops.conv.general import input_gradient
-from engine.ops.conv.windows import Windows, positions, ranked
+from engine.ops.conv.windows import Windows, positions, ranked, times
 from engine.ops.define import composite, rule
 from engine.ops.guards import nan_unless
 from engine.ops.indexing.adjoints import along
@@ -105,7 +105,7 @@ def _to_largest(g: Value, x: Value, windows: Windows) -> Value:
     """MaxPool's gradient without its indices, which TensorRT lacks and OpenVINO is slow to give."""
     (batch, channels, *sizes), rank = x.shape, len(windows)
     area, n_windows, taps = product(sizes), product(s.count for s in windows), product(s.taps for s in windows)
-    offsets = [_taps_inside(s, axis, rank) * product(sizes[axis + 1 :]) for axis, s in enumerate(windows)]
+    offsets = [times(_taps_inside(s, axis, rank), product(sizes[axis + 1 :])) for axis, s in enumerate(windows)]
     read = reshape(sum(offsets[1:], offsets[0]), (n_windows, taps))
     # With channels last, Gather copies long runs.
     patches = op.Gather(matrix_transpose(reshape(x, (batch, channels, area))), read, axis=1)
@@ -117,7 +117,7 @@ def _to_largest(g: Value, x: Value, windows: Windows) -> Value:
 
 def _taps_inside(window: Window, axis: int, rank: int) -> Value:
     """`positions`, with each tap that meets the padding moved to the window's nearest tap that does not."""
-    read, last, step = positions(window, 1, axis, rank), window.size - 1, window.dilation
+    read, last, step = positions(window, axis, rank), window.size - 1, window.dilation
     if step > 1:
         early, late = op.Max(-read, 0), op.Max(read - last, 0)
         read += ((early + (step - 1)) / step - (late + (step - 1)) / step) * step

@@ -64,7 +64,7 @@ def _readers(window: Window) -> Value:
 def _columns(x: Value, down: Window, across: Windows, shape: Shape) -> list[Value]:
     """What each column of the kernel reads of [channels, height, *widths, batch], in `shape`."""
     match across:
-        case [Window(extent=int(extent)) as window] if extent > 1 and window.stride <= MAX_PHASES:
+        case [Window(extent=int(extent)) as window] if extent * window.stride > 1 and window.stride <= MAX_PHASES:
             # Once the pixels are dealt out by their remainder, each column is one run of a row: no stride is left.
             batch, stride = x.shape[-1], window.stride
             spare = (extent - 1) // stride

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from engine.build.builder import current
-from engine.build.tensors import END, indicator, pad, reshape, shape_of
-from engine.build.value import Value, integers, op, typed
+from engine.build.tensors import END, arange, indicator, pad, portable, reshape, shape_of
+from engine.build.value import Value, integers, op, scalar, typed
 from engine.ir.dims import Dim, product
-from engine.ir.types import Type
+from engine.ir.types import INT32, INT64, Type
 from engine.ops.windows import Window
 
 Windows = Sequence[Window]
@@ -44,10 +44,6 @@ def shifted(x: Value, windows: Windows, first_axis: int) -> list[Value]:
     return parts
 
 
-def _steps(start: Dim, count: Dim, step: Dim, shape: Sequence[Dim]) -> Value:
-    return reshape(op.Range(0, count, 1) * step + start, shape)
-
-
 def _along(window: Window, axis: int, rank: int) -> list[Any]:
     shape: list[Any] = [1] * 2 * rank
     shape[axis], shape[rank + axis] = window.count, window.taps
@@ -63,24 +59,30 @@ def _listed(window: Window) -> list[int] | None:
     return None
 
 
-def positions(window: Window, pitch: Dim = 1, axis: int = 0, rank: int = 1) -> Value:
-    """Where each tap of each window reads, times `pitch`, laid out as [*windows, *taps] for `rank` axes."""
-    shape, count, taps = _along(window, axis, rank), window.count, window.taps
-    if (listed := _listed(window)) and isinstance(pitch, int):
-        return integers([at * pitch for at in listed], shape)
-    starts = _steps(-window.before * pitch, count, window.stride * pitch, (count, 1))
-    return reshape(starts + _steps(0, taps, window.dilation * pitch, (taps,)), shape)
+def positions(window: Window, axis: int = 0, rank: int = 1) -> Value:
+    """Where each tap of each window reads, laid out as [*windows, *taps] for `rank` axes."""
+    shape = _along(window, axis, rank)
+    if listed := _listed(window):
+        return integers(listed, shape)
+    starts = reshape(arange(window.count) * window.stride - window.before, (window.count, 1))
+    return reshape(starts + arange(window.taps) * window.dilation, shape)
+
+
+def times(indices: Value, pitch: Dim) -> Value:
+    """tract multiplies by an open size only once that has been a plain number."""
+    if isinstance(pitch, int) or not portable():
+        return indices * pitch
+    return indices * scalar(pitch, INT32).cast(INT64)
 
 
 def _offsets(window: Window, pitch: Dim, axis: int, rank: int, outside: Dim) -> Value:
-    """`positions`, with `outside` wherever a tap meets the padding."""
-    if not window.is_padded:
-        return positions(window, pitch, axis, rank)
-    if (listed := _listed(window)) and isinstance(pitch, int) and isinstance(outside, int):
-        size = cast(int, window.size)
-        return integers([at * pitch if 0 <= at < size else outside for at in listed], _along(window, axis, rank))
-    read = positions(window, 1, axis, rank)
-    return op.Where((read >= 0) & (read < window.size), read * pitch, outside)
+    """`positions` times `pitch`, with `outside` wherever a tap meets the padding."""
+    match _listed(window), window.size, pitch, outside:
+        case list(listed), int(size), int(step), int(beyond):
+            return integers([at * step if 0 <= at < size else beyond for at in listed], _along(window, axis, rank))
+    read = positions(window, axis, rank)
+    offsets = times(read, pitch)
+    return op.Where((read >= 0) & (read < window.size), offsets, outside) if window.is_padded else offsets
 
 
 def reads(windows: Windows) -> Value:
