@@ -10,7 +10,7 @@ import onnx
 
 from benchmarks.speed.timing import Timer, race, timer
 from benchmarks.speed.workload import Workload, differentiate
-from benchmarks.zoo import FAMILIES, HELD_OUT, Export
+from benchmarks.zoo import TIMED, Export
 from tests.models.running import Pair
 from tests.models.samples import Arrays
 from tests.runtimes.host import openvino_model
@@ -73,7 +73,7 @@ def measure(export: Export, repeats: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.portability", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=(*FAMILIES, *HELD_OUT), default=(*FAMILIES, *HELD_OUT))
+    parser.add_argument("--models", nargs="+", choices=TIMED, default=TIMED)
     parser.add_argument("--static", action="store_true", help="time the exports with fixed shapes")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()

@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks.memory import sections
-from benchmarks.zoo import EXPORTERS, FAMILIES, HELD_OUT, Export
+from benchmarks.zoo import EXPORTERS, TIMED, Export
 
 SECTIONS = {
     "saved": "Saved megabytes under the default budget",
@@ -16,7 +16,7 @@ MODELS = ("bert", "gpt2", "llama", "vit", "resnet", "mobilenetv3", "convnext")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--models", nargs="+", choices=(*FAMILIES, *HELD_OUT), default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=TIMED, default=MODELS)
     parser.add_argument("--exporter", choices=EXPORTERS, default=EXPORTERS[0])
     parser.add_argument("--repeats", type=int, default=4, help="each time is the best of so many")
     given = parser.parse_args()

@@ -16,10 +16,9 @@ from benchmarks.speed.ort_training import OrtTraining, own_environment
 from benchmarks.speed.tables import Row, report
 from benchmarks.speed.timing import race
 from benchmarks.speed.workload import Workload
-from benchmarks.zoo import EXPORTERS, FAMILIES, HELD_OUT, Export
+from benchmarks.zoo import EXPORTERS, TIMED, Export
 
 SECTIONS = (*COMPARISONS, "http", "latency", "scaling", "profile")
-MODELS = (*FAMILIES, *HELD_OUT)
 PACKAGES = ("onnx", "onnxruntime", "torch", "onnx-ad")
 SHAPES = ("static", "dynamic")
 
@@ -28,7 +27,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("--sections", nargs="+", choices=SECTIONS, default=[*COMPARISONS])
-    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--models", nargs="+", choices=TIMED, default=TIMED)
     add("--shapes", nargs="+", choices=SHAPES, default=["dynamic"])
     add("--threads", nargs="+", type=int, choices=(1, 2), default=[1, 2])
     add("--exporter", choices=EXPORTERS, default=EXPORTERS[0])

@@ -15,7 +15,8 @@ from tests.models.samples import Sample
 CACHE = Path(__file__).parents[1] / ".cache"
 FAMILIES = ("bert", "gpt2", "llama", "t5", "vit", "resnet", "mobilenetv3", "convnext")
 # Measured but never profiled, to show that tuning carries over to other models.
-HELD_OUT = ("gpt_neox", "bart", "swin", "regnet")
+HELD_OUT = ("gpt_neox", "bart", "swin", "resnext")
+TIMED = (*FAMILIES, "regnet", *HELD_OUT)
 EXPORTERS = ("dynamo", "torchscript")
 
 Size = Literal["tiny", "bench"]

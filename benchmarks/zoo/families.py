@@ -159,6 +159,13 @@ def mobilenetv3(tiny: bool) -> Architecture:
     return Architecture(module, images(24 if tiny else 192))
 
 
+def regnet(tiny: bool) -> Architecture:
+    """RegNetY-800MF."""
+    widths, depths, group = ([8, 16], [1, 2], 4) if tiny else ([64, 128, 320, 768], [1, 3, 8, 2], 16)
+    config = hf.RegNetConfig(hidden_sizes=widths, depths=depths, groups_width=group, num_labels=10)
+    return Architecture(hf.RegNetForImageClassification(config), images(32 if tiny else 128))
+
+
 def gpt_neox(tiny: bool) -> Architecture:
     config = hf.GPTNeoXConfig(**encoder_sizes(tiny), **decoder_settings(tiny))
     return text_model(hf.GPTNeoXForCausalLM(config), tiny)
@@ -187,14 +194,39 @@ def swin(tiny: bool) -> Architecture:
     return Architecture(hf.SwinForImageClassification(config), images(side))
 
 
-def regnet(tiny: bool) -> Architecture:
-    """RegNetY-800MF."""
-    widths, depths, group = ([8, 16], [1, 2], 4) if tiny else ([64, 128, 320, 768], [1, 3, 8, 2], 16)
-    config = hf.RegNetConfig(hidden_sizes=widths, depths=depths, groups_width=group, num_labels=10)
-    return Architecture(hf.RegNetForImageClassification(config), images(32 if tiny else 128))
+class GroupedBottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, groups: int, stride: int) -> None:
+        super().__init__()
+        inner = outputs // 2
+        grouped = conv_norm(inner, inner, 3, stride, groups)
+        self.branch = nn.Sequential(conv_norm(inputs, inner), nn.ReLU(), grouped, nn.ReLU(), conv_norm(inner, outputs))
+        self.shortcut = nn.Identity() if inputs == outputs else conv_norm(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.branch(x) + self.shortcut(x)).relu()
+
+
+class ResNeXt(nn.Sequential):
+    def __init__(self, width: int, groups: int, depths: list[int]) -> None:
+        super().__init__(conv_norm(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        for stage, depth in enumerate(depths):
+            outputs = width * (2 if stage else 4)
+            self.append(GroupedBottleneck(width, outputs, groups, 2 if stage else 1))
+            self.extend(GroupedBottleneck(outputs, outputs, groups, 1) for _ in range(depth - 1))
+            width = outputs
+        self.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)])
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return super().forward(pixel_values)
+
+
+def resnext(tiny: bool) -> Architecture:
+    """ResNeXt-50 at half width: 16 groups, of 4 channels each in the first stage."""
+    module = ResNeXt(4, 2, [1, 2]) if tiny else ResNeXt(32, 16, [3, 4, 6, 3])
+    return Architecture(module, images(32 if tiny else 128))
 
 
 BUILDERS = {
     build.__name__: build
-    for build in (bert, gpt2, llama, t5, vit, resnet, mobilenetv3, convnext, gpt_neox, bart, swin, regnet)
+    for build in (bert, gpt2, llama, t5, vit, resnet, mobilenetv3, convnext, regnet, gpt_neox, bart, swin, resnext)
 }

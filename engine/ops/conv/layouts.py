@@ -63,4 +63,6 @@ def channels_last(x: Value, groups: int) -> Value:
 
 def batch_last(x: Value) -> Value:
     """Transposed as a matrix: merged with an earlier Transpose, it would move two axes and take ten times as long."""
-    return reshape(matrix_transpose(flatten(_uncrowded(x) if is_crowded(x) else x)), (*x.shape[1:], x.shape[0]))
+    batch, *others = x.shape
+    rows = reshape(_uncrowded(x) if is_crowded(x) else x, (batch, product(others)))
+    return reshape(matrix_transpose(rows), (*others, batch))
