@@ -2,19 +2,30 @@
 
 A tensor lives from its node to its last reader, or to that of a view of it. A runtime that plans its memory
 keeps a dead tensor's buffer if a later tensor of the same type will take it over, so such a buffer counts too.
-In a joint graph or a step the barriers hide the shapes that it plans with, and its arena does much the same.
+Barriers hide the shapes that it plans with, which leaves all reuse to its arena.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.cost.arena import FIRST_REGION, INDEX_SHARE, arena_bytes
 from engine.cost.operators import footprint
-from engine.ir.definitions import PRODUCT, READS_SHAPE, VIEW
+from engine.cost.sizes import Dimensions
+from engine.ir.definitions import FREE, PRODUCT, READS_SHAPE, REARRANGING, VIEW
 from engine.ir.graph import Graph, Node, inputs_of
 from engine.ir.types import Type
+
+LARGE_ACTIVATION = 2**24
+"""In bytes. Probes are sparse, and a few such tensors made too early between two of them can double the peak."""
+ASSUMED_MARGIN = 8
+"""Barriers double the time to compile, so on assumed sizes an activation must be this many times as large."""
+NEGLIGIBLE = 64
+"""A gap is at most a few buffers wide. So those that are this many times smaller than the peak leave none to count."""
 
 
 class Buffer(NamedTuple):
@@ -57,17 +68,21 @@ def _swaps_last_axes(transpose: Node, graph: Graph) -> bool:
     return list(transpose.attributes.get("perm") or range(rank)[::-1]) == [*range(rank - 2), rank - 1, rank - 2]
 
 
+def is_work(recomputed: Iterable[Node]) -> bool:
+    """Whether these nodes do more than rearrange. A graph that recomputes them needs barriers."""
+    return any(node.op not in FREE and node.op not in REARRANGING for node in recomputed)
+
+
+def large_activation(dimensions: Dimensions) -> int:
+    """The bytes from which one saved tensor makes a backward graph need barriers."""
+    return LARGE_ACTIVATION * (ASSUMED_MARGIN if dimensions.assumed else 1)
+
+
 NEVER = 2**60
 """The last step of what is never freed."""
 
 Lives = NDArray[np.int64]
 """A row for each buffer: its first step, last step, size and kind."""
-
-
-def peak(
-    nodes: Sequence[Node], buffers: Mapping[str, Buffer], outputs: Container[str], scratch: Mapping[Node, int]
-) -> int:
-    return peak_of(lives(nodes, buffers, outputs, scratch))
 
 
 def lives(
@@ -97,10 +112,31 @@ def lives(
     return np.array(found, np.int64).reshape(-1, 4)
 
 
-def arena_peak_of(table: Lives) -> int:
-    """The peak where only the arena hands buffers on, to any tensor of their size."""
-    first, last, sizes, _ = table.T
-    return peak_of(np.column_stack([first, last, sizes, np.where(last == NEVER, ~sizes, sizes)]))
+def held_peak(table: Lives, barriers: bool) -> int:
+    """Of the buffers alone. With `barriers`, none is kept for a later tensor."""
+    return peak_of(np.column_stack([table[:, :3], np.arange(len(table))]) if barriers else table)
+
+
+def resident_peak(table: Lives, barriers: bool) -> int:
+    """What a session takes: its buffers, and in whole mebibytes the arena's gaps and index."""
+    held = held_peak(table, barriers)
+    added = held // INDEX_SHARE
+    if held >= FIRST_REGION and table[:, 2].max() * NEGLIGIBLE >= held:
+        large = table[table[:, 2] * NEGLIGIBLE >= table[:, 2].max()]
+        buffers = large[:, :3].tolist() if barriers else _handed_on(large)
+        added = max(added, arena_bytes(buffers) - held_peak(large, barriers))
+    return held + added // FIRST_REGION * FIRST_REGION
+
+
+def _handed_on(table: Lives) -> list[tuple[int, int, int]]:
+    """The buffers that a runtime plans: a tensor takes over the one of its kind that was freed last."""
+    by_kind: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for first, last, size, kind in sorted(table.tolist()):
+        ending = by_kind[kind]
+        if at := bisect_left(ending, (first,)):
+            first = ending.pop(at - 1)[1]
+        insort(ending, (last, first, size))
+    return [(first, last, size) for ending in by_kind.values() for last, first, size in ending]
 
 
 def peak_of(table: Lives) -> int:

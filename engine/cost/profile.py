@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
-from engine.cost.memory import Buffer, peak
+from engine.cost.memory import Buffer, Lives, lives, peak_of
 from engine.cost.operators import Cost, operator_cost, total
 from engine.cost.sizes import Sizer
 from engine.errors import Refused
@@ -28,9 +28,12 @@ class Profile:
     def cost(self) -> Cost:
         return total(list(self.costs.values()))
 
-    def peak(self, graph: Graph, left_out: Iterable[str] = ()) -> int:
+    def lives(self, graph: Graph, left_out: Iterable[str] = ()) -> Lives:
         """Of the profiled `graph`, without its inputs."""
-        return peak(graph.nodes, self.buffers | dict.fromkeys(left_out, Buffer(0)), set(graph.outputs), self.scratch)
+        return lives(graph.nodes, self.buffers | dict.fromkeys(left_out, Buffer(0)), set(graph.outputs), self.scratch)
+
+    def peak(self, graph: Graph) -> int:
+        return peak_of(self.lives(graph))
 
 
 def profile(graph: Graph, sizer: Sizer, given: Mapping[str, Type] | None = None) -> Profile:

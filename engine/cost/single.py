@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from engine.cost.memory import Buffer, Memory, arena_peak_of, lives
+from engine.cost.memory import Memory, resident_peak
 from engine.cost.profile import profile
 from engine.cost.sizes import Sizer, size_in_bytes
 from engine.cost.step import StepCost
@@ -29,11 +29,7 @@ class SingleGraph(NamedTuple):
         """`step` is the cost of the pair that the graph was made of."""
         flat = Inlined(self.graph).graph
         found = profile(flat, Sizer(self.model.inference, step.dimensions.bound))
-
-        def peak_without(names: Collection[str]) -> int:
-            buffers = found.buffers | dict.fromkeys(names, Buffer(0))
-            return arena_peak_of(lives(flat.nodes, buffers, set(flat.outputs), found.scratch))
-
-        peak = peak_without(self.results) + step.bytes_of(step.pair.provided)
+        peak = resident_peak(found.lives(flat, self.results), barriers=True) + step.bytes_of(step.pair.provided)
         given = sum(size_in_bytes(found.types[name]) for name in {*flat.inputs, *flat.initializers})
-        return Memory(peak, peak_without(()) + given, peak + peak_without(flat.outputs))
+        total = resident_peak(found.lives(flat), barriers=True) + given
+        return Memory(peak, total, peak + resident_peak(found.lives(flat, flat.outputs), barriers=True))

@@ -4,9 +4,12 @@ import random
 
 import pytest
 
-from engine.cost.memory import Buffer, peak
+from engine.cost.arena import arena_bytes
+from engine.cost.memory import Buffer, lives, peak_of
 from engine.ir.graph import Graph, Node
 from engine.stitch.budget.timeline import Timeline
+from tests.cost.test_budgeted import budgeted, least
+from tests.support.gradients import autodiff
 
 
 def random_nodes(rng, prefix, count, readable):
@@ -49,7 +52,7 @@ def test_peak_is_the_simulated_one(seed):
     rng = random.Random(seed)
     nodes = random_nodes(rng, "t", 30, ["x"])
     buffers, outputs = random_buffers(rng, nodes), {"t29", f"t{rng.randrange(29)}"}
-    assert peak(nodes, buffers, outputs, {}) == simulated(nodes, buffers, outputs)
+    assert peak_of(lives(nodes, buffers, outputs, {})) == simulated(nodes, buffers, outputs)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -64,4 +67,32 @@ def test_a_timeline_knows_the_peak_of_its_schedule(seed):
     for node in schedule:
         assert present.issuperset(node.inputs)
         present.update(node.outputs)
-    assert timeline.peak(forward) == simulated(schedule, buffers, {"b24"})
+    assert peak_of(timeline.lives(forward)) == simulated(schedule, buffers, {"b24"})
+
+
+MIB = 2**20
+
+
+@pytest.mark.parametrize(
+    ("buffers", "touched", "regions"),
+    [
+        ([(0, 0, 3), (1, 1, 3)], 3, 4),
+        ([(0, 0, 3), (1, 1, 5)], 3 + 5, 4 + 8),
+        ([(0, 0, 7), (1, 1, 2), (1, 1, 2), (2, 2, 8)], 8, 8),
+        ([(0, 1, 5), (1, 1, 3)], 5 + 3, 8 + 8),
+    ],
+    ids=["reused", "too large for the last region", "freed neighbours are joined", "no split for a small rest"],
+)
+def test_the_arena_is_played_by_the_runtimes_rules(buffers, touched, regions):
+    found = arena_bytes([(first, last, size * MIB) for first, last, size in buffers])
+    assert found == touched * MIB + regions * MIB // 32
+
+
+def test_gaps_count_in_the_report_and_in_a_budget():
+    """Each tensor is larger than all before it, so none finds room where they were."""
+    layers = " ".join(f"p{i} = Pad(t{i}, more)  t{i + 1} = Sin(p{i})" for i in range(6))
+    model = f"main (float[n, 1] t0) => (float[n, 7] t6) <int64[4] more = {{0, 0, 0, 1}}> {{ {layers} }}"
+    small, large = (autodiff(model, dims={"n": n}, include=["report"])["report"]["peakBytes"] for n in (16, MIB))
+    assert large > 1.15 * small * MIB / 16
+    lowest = least(model, "peakBytes", dims={"n": MIB})
+    assert budgeted(model, {"peakBytes": lowest}, dims={"n": MIB})["report"]["peakBytes"] == lowest

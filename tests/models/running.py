@@ -26,9 +26,22 @@ class Session:
         self.runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
         self.inputs = [value.name for value in self.runtime.get_inputs()]
         self.outputs = [value.name for value in self.runtime.get_outputs()]
+        self.into: Arrays = {}
+        """Arrays that outputs are written to."""
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        return dict(zip(self.outputs, self.runtime.run(None, {name: arrays[name] for name in self.inputs})))
+        if not self.into:
+            return dict(zip(self.outputs, self.runtime.run(None, {name: arrays[name] for name in self.inputs})))
+        binding = self.runtime.io_binding()
+        for name in self.inputs:
+            binding.bind_cpu_input(name, arrays[name])
+        for name in self.outputs:
+            if name in self.into:
+                binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(self.into[name]))
+            else:
+                binding.bind_output(name)
+        self.runtime.run_with_iobinding(binding)
+        return {name: value.numpy() for name, value in zip(self.outputs, binding.get_outputs())}
 
 
 class Pair:

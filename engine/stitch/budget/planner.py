@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import log2
 
 from engine.autodiff.recompute import runs_once
 from engine.build.builder import constant_node
-from engine.cost.memory import Buffer, kept_by_arena, peak
+from engine.cost.memory import Buffer, Lives, held_peak, kept_by_arena, lives, resident_peak
 from engine.cost.operators import total
 from engine.cost.sizes import size_in_bytes
 from engine.cost.step import StepCost
@@ -41,7 +41,9 @@ class Planner:
         self.nodes, self.tensors, self.problem = self._problem(model)
         self.timeline = self._timeline(model)
         self.seed_bytes = step.bytes_of(step.pair.provided)
-        self.peak_bytes = cache(self._peak_bytes)
+        self.peak_bytes = cache(partial(self._peak_bytes, resident_peak))
+        self._held_bytes = cache(partial(self._peak_bytes, held_peak))
+        """A bound from below, which leaves out the arena's gaps as they are slow to find."""
 
     def _problem(self, model: Model) -> tuple[list[Node], list[str], Problem]:
         types, step = self.forward.types, self.step
@@ -107,7 +109,7 @@ class Planner:
     def peaks_within(self, plan: Plan, limit: float) -> bool:
         """Whether `peak_bytes(plan) <= limit`. Most plans are ruled out by less work."""
         beside = self._beside_saved if self.as_pair else self.seed_bytes
-        return plan.saved_bytes + beside <= limit and self.peak_bytes(plan) <= limit
+        return plan.saved_bytes + beside <= limit and self._held_bytes(plan) <= limit and self.peak_bytes(plan) <= limit
 
     def lowest_peak(self) -> int:
         first, *others = sorted(self.peak_plans, key=lambda plan: plan.saved_bytes)
@@ -117,21 +119,22 @@ class Planner:
                 lowest = self.peak_bytes(plan)
         return lowest
 
-    def _peak_bytes(self, plan: Plan) -> int:
+    def _peak_bytes(self, peak: Callable[[Lives, bool], int], plan: Plan) -> int:
         """As `StepCost` and `SingleGraph` will find it."""
         timeline, saved, again, peaks = self.timeline, self.saved(plan), self.recomputed(plan), []
+        nodes, outputs = self.forward.nodes, set(self.own_outputs)
         if self.as_pair:
-            forward = peak(self.forward.nodes, timeline.buffers, {*self.own_outputs, *saved}, timeline.scratch)
+            forward = peak(lives(nodes, timeline.buffers, outputs.union(saved), timeline.scratch), False)
             held = plan.saved_bytes + self.seed_bytes + kept_by_arena(forward, plan.saved_bytes)
-            peaks += [forward, held + timeline.peak(again)]
+            peaks += [forward, held + peak(timeline.lives(again), self.step.has_barriers(saved, again))]
         if self.as_joint:
-            peaks.append(self.seed_bytes + timeline.joint_peak(self.forward.nodes, set(self.own_outputs), saved, again))
+            peaks.append(self.seed_bytes + peak(timeline.joint_lives(nodes, outputs, saved, again), True))
         return max(peaks)
 
     @cached_property
     def _beside_saved(self) -> int:
         """The least that any plan's backward graph holds beside the saved tensors."""
-        return self.seed_bytes + self.timeline.peak(())
+        return self.seed_bytes + held_peak(self.timeline.lives(()), barriers=True)
 
     @cached_property
     def _every_plan(self) -> list[Plan] | None:

@@ -1,11 +1,11 @@
-"""When a backward graph recomputes each node, and the peak that follows."""
+"""When a backward graph recomputes each node, and how long each buffer then lives."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from operator import itemgetter
 
 import numpy as np
 
-from engine.cost.memory import Buffer, Lives, arena_peak_of, lives, peak_of
+from engine.cost.memory import Buffer, Lives, lives
 from engine.ir.graph import Graph, Node
 
 _APART = 2**24
@@ -30,17 +30,17 @@ class Timeline:
         timed = [*zip(self._steps, self.graph.nodes), *zip(self._steps_of(again), again)]
         return [node for _, node in sorted(timed, key=itemgetter(0))]
 
-    def peak(self, again: Sequence[Node]) -> int:
-        """That of `schedule(again)`, without the graph's inputs."""
-        return peak_of(self._lives_with(again, dict(self._last_reads)))
+    def lives(self, again: Sequence[Node]) -> Lives:
+        """Those of `schedule(again)`, without the graph's inputs."""
+        return self._lives_with(again, dict(self._last_reads))
 
-    def joint_peak(
+    def joint_lives(
         self, forward: Sequence[Node], outputs: Container[str], saved: Iterable[str], again: Sequence[Node]
-    ) -> int:
-        """That of `forward` and `schedule(again)` as one graph, in which a saved tensor ends with its last reader."""
+    ) -> Lives:
+        """Those of `forward` and `schedule(again)` as one graph, in which a saved tensor ends with its last reader."""
         backward = self._lives_with(again, ends := dict(self._last_reads))
         ends = {name: ends[name] for name in saved if name in ends}
-        return arena_peak_of(np.concatenate([lives(forward, self.buffers, outputs, self.scratch, ends=ends), backward]))
+        return np.concatenate([lives(forward, self.buffers, outputs, self.scratch, ends=ends), backward])
 
     def _lives_with(self, again: Sequence[Node], ends: dict[str, int]) -> Lives:
         added = lives(again, self.buffers, self._outputs, self.scratch, self._steps_of(again), ends)
