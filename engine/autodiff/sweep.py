@@ -160,7 +160,7 @@ class Sweep:
             if gradient is not None:
                 if position >= len(outputs) or (output := outputs[position]) is None:
                     raise CannotDifferentiate(f"a gradient reaches its output {position}, which has none")
-                retyped(output, builder.types[node.outputs[position]].plain)
+                retyped(output, builder.types[node.outputs[position]].plain._replace(dtype=output.dtype))
                 seeds.append((output.name, gradient))
         nodes, _ = live_nodes(builder.nodes[start:], [name for name, _ in seeds])
         if any(is_random(part, builder.types) for part in nodes):

@@ -35,6 +35,8 @@ class Inference:
         assert DEFINITIONS, "engine.ops must be imported first"
         self.opsets = opsets
         self.cache: dict[Case, Sequence[Type]] = {}
+        self.dtypes: set[int] = set()
+        """Of all results so far. It spares a pass the search for a type that the model lacks."""
         self._settled_shapes: set[Shape | None] = set()
 
     def __call__(self, case: Case) -> Sequence[Type]:
@@ -54,6 +56,7 @@ class Inference:
         types = [result] if isinstance(result, Type) else result[:outputs]
         settled = True
         for static_type in types:
+            self.dtypes.add(static_type.dtype)
             if static_type.shape not in self._settled_shapes and not self._settles(static_type):
                 settled = False
         if definition.elements and is_small((first := types[0]).shape) and not first.container:

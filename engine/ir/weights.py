@@ -8,7 +8,7 @@ from math import prod
 from onnx import NodeProto, TensorProto
 
 from engine.formats.tensors import SMALL_BYTES, byte_size
-from engine.ir.definitions import DEFINITIONS, LAYER
+from engine.ir.definitions import COPYING, DEFINITIONS, LAYER
 from engine.ir.graph import Graph, inputs_of, nodes_with
 from engine.ir.types import FLOATS
 
@@ -69,14 +69,20 @@ def is_bulky(tensor: TensorProto) -> bool:
 
 
 def _only_settings(nodes: Collection[NodeProto], candidates: set[str]) -> set[str]:
-    settings = {
-        name
-        for node in nodes
-        if DEFINITIONS[node.op_type].settings
-        for name in _inputs(node, as_setting=True)
-        if name in candidates
-    }
-    return settings and settings.difference(*(_inputs(node, as_setting=False) for node in nodes))
+    if not any(DEFINITIONS[node.op_type].settings for node in nodes):
+        return set()
+    # A converter to float16 casts them back where they are used.
+    origins, others = {name: name for name in candidates}, []
+    for node in nodes:
+        if node.op_type in COPYING and len(node.input) == len(node.output) == 1 and node.input[0] in origins:
+            origins[node.output[0]] = origins[node.input[0]]
+        else:
+            others.append(node)
+
+    def read(*, as_setting: bool) -> set[str]:
+        return {origins[name] for node in others for name in _inputs(node, as_setting=as_setting) if name in origins}
+
+    return (settings := read(as_setting=True)) and settings - read(as_setting=False)
 
 
 def _inputs(node: NodeProto, *, as_setting: bool) -> Iterable[str]:

@@ -82,7 +82,8 @@ def _graphs(pair: Pair, options: PairOptions, target: Target, feedable: Pass) ->
         reply["fwdGraph"] = written(apart.model, apart.model.main, is_forward=True)
     if "jointGraph" in options.include:
         joint = reply["jointGraph"] = written(pair.model, join(pair.backward, pair.own_outputs))
-        if not target.fixes_sizes:  # It is the graph that is posted again, to train on a gradient.
+        # It is the graph that is posted again, to train on a gradient.
+        if options.weights != "inputs" and not target.fixes_sizes:
             forward = pair.backward.forward
             record_kinds(joint.proto.graph, set(forward.weights), Catalog(forward).constants)
     reply["calledGraphsGradInfo"] = {

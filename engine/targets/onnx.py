@@ -4,6 +4,7 @@ from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.passes.captures import capture_no_outputs, carry_scan_captures
 from engine.passes.fed_parameters import rewrite_fed_parameters
+from engine.passes.half_transposes import shield_half_transposes
 from engine.passes.merged_branches import merge_branches
 from engine.passes.open_sizes import explain_input_sizes, reshape_for_flatten
 from engine.passes.scan_states import copy_scan_states
@@ -18,5 +19,6 @@ def _mend_control_flow(model: Model, graph: Graph) -> Graph:
 
 
 TARGET = Target(
-    passes=[unshare_weights, _mend_control_flow, rewrite_fed_parameters, reshape_for_flatten], last=explain_input_sizes
+    passes=[unshare_weights, _mend_control_flow, rewrite_fed_parameters, reshape_for_flatten, shield_half_transposes],
+    last=explain_input_sizes,
 )

@@ -2,6 +2,7 @@
 
 from engine.ir.definitions import DEQUANTIZING, ROUNDING
 from engine.passes.fed_parameters import rewrite_fed_parameters
+from engine.passes.half_transposes import shield_half_transposes
 from engine.passes.shaped_outputs import shaped_outputs
 from engine.passes.shared_weights import unshare_weights
 from engine.passes.specialize.dialect import Dialect
@@ -21,6 +22,6 @@ FORMS = {name: form for name, form in PLAIN.items() if name not in OPERATORS} | 
 
 TARGET = Target(
     Dialect("fixed sizes", FORMS, OPERATORS),
-    passes=[rewrite_fed_parameters, unshare_weights, shaped_outputs],
+    passes=[rewrite_fed_parameters, unshare_weights, shield_half_transposes, shaped_outputs],
     barriers=False,
 )

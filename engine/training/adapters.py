@@ -67,7 +67,7 @@ def _matching(layers: Mapping[str, Layer], patterns: list[str]) -> dict[str, Lay
     found = {p: [name for name, layer in layers.items() if matches(p, layer.names)] for p in dict.fromkeys(patterns)}
     if unmatched := [pattern[:200] for pattern, names in found.items() if not names]:
         nearest = _nearest(unmatched[0], layers)
-        hint = f"The nearest are {quoted(nearest)}." if nearest else "The model has no product with a stored matrix."
+        hint = f"The nearest are {quoted(nearest)}." if nearest else "None of the model's products takes an adapter."
         detail = f"No weight of a matrix product matches {quoted(unmatched)}. {hint}"
         raise Refused("unknown_tensor", detail, tensors=unmatched[:1000])
     chosen = {name for names in found.values() for name in names}

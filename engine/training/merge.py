@@ -59,7 +59,7 @@ def merge(graph: Graph, adapters: Iterable[Adapter], stored: Mapping[str, Stored
     for adapter in adapters:
         flips = {}
         for weight in adapter.layer.weights:
-            own = [product.stored_flipped for product in products if product.weight == weight]
+            own = [p.stored_flipped for p in products if p.weight == weight and not p.is_rounded]
             if graph.types[weight].dtype in FLOATS and len(own) == len(uses[weight]) and len(set(own)) == 1:
                 flips[weight] = own[0]
         if len(flips) < len(adapter.layer.weights):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.ir.definitions import COPYING, DEQUANTIZING, PRODUCT, PROJECTING
+from engine.ir.definitions import COPYING, DEQUANTIZING, NEARLY_COPYING, PRODUCT, PROJECTING, ROUNDING
 from engine.ir.graph import CALLEE, Graph, Node
 from engine.ir.inline import Inlined
 from engine.ir.types import FLOATS
@@ -26,6 +26,8 @@ class Product(NamedTuple):
     """Whether the operand is `[out, in]`."""
     stored_flipped: bool
     """The same for the initializer."""
+    is_rounded: bool
+    """Whether a float weight is quantized on its way, as after quantization-aware training."""
 
     @property
     def is_packed(self) -> bool:
@@ -34,10 +36,11 @@ class Product(NamedTuple):
 
 
 class _Form(NamedTuple):
-    """A weight that has at most been renamed, cast, dequantized or transposed."""
+    """A weight that has at most been renamed, cast, quantized, dequantized or transposed."""
 
     weight: str
     transposed: bool = False
+    is_rounded: bool = False
 
 
 def with_layers_inlined(graph: Graph) -> Graph:
@@ -87,20 +90,26 @@ def _products(graph: Graph, forms: dict[str, _Form]) -> Iterator[Product]:
                 )
             elif node.op in COPYING or node.op in DEQUANTIZING:
                 forms[node.outputs[0]] = form
+            elif node.op in ROUNDING and node.op in NEARLY_COPYING:
+                forms[node.outputs[0]] = form._replace(is_rounded=True)
 
 
 def _product(graph: Graph, node: Node, position: int, form: _Form) -> Product | None:
     given, operand = node.attributes, graph.types[node.inputs[position]]
     if "K" in given and "N" in given:  # A packed weight's shape does not tell.
         features = (given["K"], given["N"]) if given.get("transB", 1) else (given["N"], given["K"])
-        return Product(graph, node, position, form.weight, features, False, False) if position else None
+        return (
+            Product(graph, node, position, form.weight, features, False, False, form.is_rounded) if position else None
+        )
     if position == 0 and (node.op not in PRODUCT or operand.dtype not in FLOATS):
         return None
     match operand.shape:
         case (int(rows), int(columns)) if rows and columns:
             flipped = bool(given.get("transB")) if position else not given.get("transA")
             features = (columns, rows) if flipped else (rows, columns)
-            return Product(graph, node, position, form.weight, features, flipped, flipped ^ form.transposed)
+            return Product(
+                graph, node, position, form.weight, features, flipped, flipped ^ form.transposed, form.is_rounded
+            )
     return None
 
 

@@ -81,7 +81,8 @@ def resize(
             means = op.AveragePool(widened(planes), kernel_shape=factors, strides=factors)
             totals = (means * product(factors)).cast(g.dtype)
             return totals if planes is g else reshape(totals, x.shape), None
-    return Decomposed(lambda x, roi=None, *_: _resized(how._replace(x=widened(x), roi=roi), mode).cast(x.dtype))
+    real = g.dtype  # A quantized tensor is blended as floats.
+    return Decomposed(lambda x, roi=None, *_: _resized(how._replace(x=widened(x.cast(real)), roi=roi), mode).cast(real))
 
 
 def _by_positions(g: Value, how: Resizing) -> Value:
