@@ -70,7 +70,13 @@ COMMUTATIVE = Trait(ARITHMETIC)
 MULTIPLICATIVE = Trait(ARITHMETIC, SCALING)
 ORDERING = Trait(ELEMENTWISE)
 """It tells which of two inputs is the greater."""
+FLOORING = Trait()
+"""Given a constant, it keeps its other input from falling below that."""
+MIXING = Trait()
+"""It joins or averages all its inputs, so probabilities remain probabilities."""
 REDUCING = Trait()
+TOTALLING = Trait()
+"""It is the sum or the mean along some axes."""
 RESAMPLING = Trait(KEEPS_RANGE)
 STEPPED = Trait(ELEMENTWISE)
 """It is constant between jumps."""
@@ -108,12 +114,17 @@ LOOKUP = Trait()
 """It takes whole entries of its first input, which may be an embedding."""
 SHAPED_BY_NUMBERS = Trait()
 """Its inputs after the first, such as an exponent or bounds, are nearly always fixed, though they have gradients."""
-PROJECTING = Trait()
+CHANNELS_FIRST = Trait()
+"""It is a layer whose result has its channels on the second axis."""
+CHANNELS_LAST = Trait()
+PROJECTING = Trait(CHANNELS_LAST)
 """It starts by multiplying its first input by its second, a matrix. `transA` and `transB` mean what they do in Gemm."""
 PRODUCT = Trait(PROJECTING)
 """It then only multiplies by `alpha` and adds a bias. Its matrix may be packed."""
 PROBABILITY = Trait()
 """It makes probabilities, or their logarithms, of logits."""
+ATTENDING = Trait()
+"""A model that has it may let each token see the others."""
 CAUSAL = Trait()
 """A model that has it keeps each token from seeing later ones."""
 LOSS = Trait()
@@ -181,6 +192,8 @@ class Definition:
     """From the attributes, the output's type and the input types to the elements of a small output."""
     sign: Callable[[list[Any]], int] | None = None
     """From its inputs' `Sign`s, None for an omitted one, to its result's. Only where no trait tells."""
+    terms: Sequence[int] = ()
+    """If its result is a sum of its inputs, the factor of each. They repeat for any further inputs."""
     flops: int | Callable[..., int] | None = None
     """For each element of its largest tensor; or from the attributes, the first output's size and the input shapes.
 

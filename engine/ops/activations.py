@@ -8,6 +8,7 @@ from onnx import helper
 from engine.build.tensors import indicator, only_where, portable, reduce_sum, widened
 from engine.build.value import Value, op
 from engine.ir.definitions import (
+    ATTENDING,
     DROPPING,
     ELEMENTWISE,
     EVERY,
@@ -176,7 +177,7 @@ def hardmax(g: Value, y: Value, x: Value) -> None:
     return None
 
 
-@rule("Softmax", PROBABILITY, NEVER_NEGATIVE, ROW_WISE, DROPPING, flops=5, **_ALONG_AN_AXIS)
+@rule("Softmax", ATTENDING, PROBABILITY, NEVER_NEGATIVE, ROW_WISE, DROPPING, flops=5, **_ALONG_AN_AXIS)
 def softmax(g: Value, y: Value, x: Value, *, guard: Guard = NO_GUARD, axis: int = -1) -> Value:
     mean = reduce_sum(g * y, [axis], keepdims=True)
     return guard.by_row(y * (g - mean), g, mean, axis)

@@ -17,10 +17,12 @@ from engine.ir.definitions import (
     DROPPING,
     ELEMENTWISE,
     EVERY,
+    FLOORING,
     HIDING,
     KEEPS_RANGE,
     KEEPS_SIGN,
     MASKING,
+    MIXING,
     MULTIPLICATIVE,
     POLE,
     ROOT,
@@ -74,7 +76,7 @@ def cast(g: Value, y: Value, x: Value, like: Value | None = None) -> Value:
     return g.cast(gradient_type(x.type).dtype)
 
 
-@rule("Neg", ARITHMETIC, elements=on_integers(operator.neg, 1))
+@rule("Neg", ARITHMETIC, terms=(-1,), elements=on_integers(operator.neg, 1))
 def neg(g: Value, y: Value, x: Value) -> Value:
     return -g
 
@@ -83,18 +85,18 @@ def _sign_of_sum(signs: list[Sign]) -> Sign:
     return max(signs) if min(signs) else Sign.UNKNOWN
 
 
-@rule("Add", COMMUTATIVE, wrt=EVERY, sign=_sign_of_sum, elements=on_integers(operator.add))
-@rule("Sum", ELEMENTWISE, wrt=EVERY, sign=_sign_of_sum)
+@rule("Add", COMMUTATIVE, wrt=EVERY, terms=(1,), sign=_sign_of_sum, elements=on_integers(operator.add))
+@rule("Sum", ELEMENTWISE, wrt=EVERY, terms=(1,), sign=_sign_of_sum)
 def sum_of(g: Value, y: Value, *terms: Value) -> Gradients:
     return [g] * len(terms)
 
 
-@rule("Mean", ELEMENTWISE, wrt=EVERY, sign=_sign_of_sum)
+@rule("Mean", MIXING, ELEMENTWISE, wrt=EVERY, sign=_sign_of_sum)
 def mean(g: Value, y: Value, *terms: Value) -> Gradients:
     return [g / len(terms)] * len(terms)
 
 
-@rule("Sub", ARITHMETIC, wrt=EVERY, elements=on_integers(operator.sub))
+@rule("Sub", ARITHMETIC, wrt=EVERY, terms=(1, -1), elements=on_integers(operator.sub))
 def sub(g: Value, y: Value, a: Value, b: Value) -> Gradients:
     return g, lambda: -g
 
@@ -153,7 +155,7 @@ def _raised(x: Value, n: float) -> Value:
     return x if n == 1 else x * x if n == 2 else op.Pow(x, float(n))
 
 
-@rule("Max", ELEMENTWISE, DROPPING, wrt=EVERY, sign=max, elements=on_integers(maximum))
+@rule("Max", FLOORING, ELEMENTWISE, DROPPING, wrt=EVERY, sign=max, elements=on_integers(maximum))
 @rule("Min", ELEMENTWISE, DROPPING, wrt=EVERY, sign=min, elements=on_integers(minimum))
 def extremum(g: Value, y: Value, *operands: Value, node: Node) -> Gradients:
     """Operands that tie share the gradient."""
@@ -187,6 +189,7 @@ def _upgrade_clip(node: Rewrite) -> None:
 
 @rule(
     "Clip",
+    FLOORING,
     ELEMENTWISE,
     SHAPED_BY_NUMBERS,
     MASKING,

@@ -21,6 +21,7 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, in_forward, named, op, scalar
 from engine.ir.attributes import Attributes
+from engine.ir.definitions import ATTENDING
 from engine.ir.dims import Dim
 from engine.ir.graph import Node
 from engine.ir.types import BOOL, Shape, Type
@@ -102,7 +103,7 @@ def _batched(
     return by_row(0, 1, 2, *[3] * isinstance(mask, Batch), 4, 5, 6)(query, key, value, mask, *rest, node=node)
 
 
-@composite("Attention", wrt=range(6), result=_attention_type, flops=_attention_flops, batching=_batched)
+@composite("Attention", ATTENDING, wrt=range(6), result=_attention_type, flops=_attention_flops, batching=_batched)
 def attention(
     query: Value,
     key: Value,

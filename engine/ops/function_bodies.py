@@ -8,7 +8,7 @@ from engine.build.builder import current
 from engine.build.control import inline
 from engine.build.value import Value
 from engine.errors import CannotDifferentiate, GradstitchError
-from engine.ir.definitions import EVERY
+from engine.ir.definitions import ATTENDING, CHANNELS_FIRST, CHANNELS_LAST, EVERY
 from engine.ir.graph import Graph, Node
 from engine.ir.read import read_definition
 from engine.ir.schema import schema_of
@@ -52,5 +52,7 @@ def _definition(node: Node, types: tuple[Type, ...]) -> Graph:
         raise CannotDifferentiate(f"ONNX's definition of it does not hold here: {error}") from error
 
 
-define("SwiGLU GeGLU CausalConvWithState LinearAttention", wrt=EVERY, decomposition=as_defined)
-define("GroupedMatMul", wrt=(0, 1, 3), decomposition=as_defined)
+define("SwiGLU GeGLU", wrt=EVERY, decomposition=as_defined)
+define("CausalConvWithState", CHANNELS_FIRST, wrt=EVERY, decomposition=as_defined)
+define("LinearAttention", ATTENDING, wrt=EVERY, decomposition=as_defined)
+define("GroupedMatMul", CHANNELS_LAST, wrt=(0, 1, 3), decomposition=as_defined)

@@ -8,7 +8,7 @@ import numpy as np
 from engine.build.tensors import concat, expand, reduce_sum, reshape, shape_of, zeros_like
 from engine.build.value import Value, named, op, scalar, several, vector
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import CAUSAL, DROPPING, EVERY, LAYOUT, MOVING, PICKING, REPEATING, Ties
+from engine.ir.definitions import CAUSAL, DROPPING, EVERY, LAYOUT, MIXING, MOVING, PICKING, REPEATING, Ties
 from engine.ir.dims import broadcast, divide
 from engine.ir.graph import Node
 from engine.ir.types import Type, is_small, normal_axis, tensor
@@ -105,6 +105,7 @@ def _concat_ties(_: Attributes, parts: Sequence[Type], outputs: Sequence[Type]) 
 
 @rule(
     "Concat",
+    MIXING,
     MOVING,
     wrt=EVERY,
     sign=min,

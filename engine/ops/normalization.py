@@ -18,7 +18,7 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, named, op, output_of, scalar
 from engine.ir.attributes import shared_attributes
-from engine.ir.definitions import EVERY, LAYER, LOCAL, NEARLY_COPYING
+from engine.ir.definitions import CHANNELS_FIRST, EVERY, LAYER, LOCAL, NEARLY_COPYING
 from engine.ir.dims import product
 from engine.ir.graph import Node
 from engine.ir.types import BOOL, FLOAT, Type
@@ -71,6 +71,7 @@ def _batched_norm(*inputs: Value, node: Node, training_mode: int = 0) -> Batched
 
 @rule(
     "BatchNormalization",
+    CHANNELS_FIRST,
     LAYER,
     wrt=EVERY,
     statistics=(3, 4),
@@ -130,7 +131,7 @@ def _by_own_statistics(g: Value, x: Value, scale: Value, bias: Value, axes: Sequ
     )
 
 
-@rule("InstanceNormalization", LAYER, wrt=EVERY, result=like_input, flops=7, batching=by_row(0))
+@rule("InstanceNormalization", CHANNELS_FIRST, LAYER, wrt=EVERY, result=like_input, flops=7, batching=by_row(0))
 def instance_normalization(
     g: Value, y: Value, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Gradients:

@@ -22,7 +22,7 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, op
 from engine.errors import CannotDifferentiate
-from engine.ir.definitions import DEQUANTIZING, LAYER, NEARLY_COPYING, PRODUCT, ROUNDING
+from engine.ir.definitions import CHANNELS_FIRST, CHANNELS_LAST, DEQUANTIZING, LAYER, NEARLY_COPYING, PRODUCT, ROUNDING
 from engine.ir.graph import Node
 from engine.ir.types import FLOAT, INT32, Type, dtype_name
 from engine.ops.conv.rules import conv, conv_flops, conv_type
@@ -170,6 +170,7 @@ def matmul_integer(
 
 @rule(
     "ConvInteger",
+    CHANNELS_FIRST,
     LAYER,
     ROUNDING,
     wrt=(0, 1),
@@ -196,7 +197,13 @@ def _requantized(product_type: Callable[..., Type | None]) -> Callable[..., Type
 
 
 @composite(
-    "QLinearMatMul", LAYER, ROUNDING, wrt=(0, 1, 3, 4, 6), statistics=(1, 4, 6), result=_requantized(matmul_type)
+    "QLinearMatMul",
+    CHANNELS_LAST,
+    LAYER,
+    ROUNDING,
+    wrt=(0, 1, 3, 4, 6),
+    statistics=(1, 4, 6),
+    result=_requantized(matmul_type),
 )
 def matmul_requantized(*inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
@@ -205,7 +212,15 @@ def matmul_requantized(*inputs: Value) -> Value:
     )
 
 
-@composite("QLinearConv", LAYER, ROUNDING, wrt=(0, 1, 3, 4, 6, 8), statistics=(1, 4, 6), result=_requantized(conv_type))
+@composite(
+    "QLinearConv",
+    CHANNELS_FIRST,
+    LAYER,
+    ROUNDING,
+    wrt=(0, 1, 3, 4, 6, 8),
+    statistics=(1, 4, 6),
+    result=_requantized(conv_type),
+)
 def conv_requantized(*inputs: Value, node: Node) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     shift = bias[0].cast(FLOAT) * x_scale * w_scale if any(bias) else None

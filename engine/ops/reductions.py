@@ -30,6 +30,7 @@ from engine.ir.definitions import (
     REDUCING,
     ROW_WISE,
     SIZED_BY_DATA,
+    TOTALLING,
     Trait,
 )
 from engine.ir.dims import product
@@ -145,12 +146,12 @@ def _axes(x: Value, given: Value | None, attribute: Sequence[int], empty_means_n
     return op.Concat(given, op.Range(0, every, 1), axis=0)
 
 
-@reduction("ReduceSum", KEEPS_SIGN, axes_input_since=13)
+@reduction("ReduceSum", TOTALLING, KEEPS_SIGN, axes_input_since=13)
 def total(g: Value, y: Value, x: Value, over: Reduction) -> Value:
     return expand_like(g, x)
 
 
-@reduction("ReduceMean", KEEPS_RANGE, LINEAR, KEEPS_SIGN)
+@reduction("ReduceMean", TOTALLING, KEEPS_RANGE, LINEAR, KEEPS_SIGN)
 def mean(g: Value, y: Value, x: Value, over: Reduction) -> Value:
     return expand_like(over.mean_share(g), x)
 

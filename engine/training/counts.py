@@ -1,9 +1,11 @@
 """What a loss that the model or a loss graph computes is the mean of, which tells how batches add up."""
 
+from itertools import cycle
+
 from engine.build.editor import Editor
 from engine.build.tensors import reduce_sum, widened
 from engine.build.value import Value, named, op, scalar
-from engine.ir.definitions import COPYING, LOSS, MULTIPLICATIVE, RESHAPING
+from engine.ir.definitions import COPYING, DEFINITIONS, FLOORING, LOSS, MULTIPLICATIVE, RESHAPING, TOTALLING
 from engine.ir.dims import product
 from engine.ir.graph import Node
 from engine.ir.types import FLOAT
@@ -42,9 +44,8 @@ class Counts:
         x, *others = [named(name) for name in node.inputs if name]
         varied = [y for y in (x, *others) if y.name in self._varied]
         factor = next((y for y in (x, *others) if y.constant), None)
-        if node.op in ("Add", "Sum", "Sub", "Neg"):
-            signs = {"Sub": (1, -1), "Neg": (-1,)}.get(node.op, [1] * len(node.inputs))
-            return [(t * sign, n) for y, sign in zip((x, *others), signs) for t, n in self.parts(y, depth + 1)]
+        if signs := DEFINITIONS[node.op].terms:
+            return [(t * sign, n) for y, sign in zip((x, *others), cycle(signs)) for t, n in self.parts(y, depth + 1)]
         if node.op in COPYING or node.op in RESHAPING:
             return self.parts(x, depth + 1)
         if node.op in MULTIPLICATIVE and factor and factor.constant and (node.op == "Mul" or factor is not x):
@@ -55,7 +56,7 @@ class Counts:
     def _count(self, node: Node) -> Value | None:
         x, *others = [named(name) for name in node.inputs if name]
         # An earlier node did away with the batch.
-        if node.op in ("ReduceMean", "ReduceSum") and self._batch_grows and x.type.is_sized:
+        if node.op in TOTALLING and self._batch_grows and x.type.is_sized:
             return self._count(self._producers[x.name])
         if node.op == "ReduceMean":
             return relative_size(x)
@@ -73,7 +74,7 @@ class Counts:
     def _unclamped(self, count: Value) -> Value:
         """A masked mean keeps its divisor from zero, but a batch with nothing counted must add nothing."""
         node = self._producers.get(count.name)
-        if node and node.op in ("Max", "Clip"):
+        if node and node.op in FLOORING:
             varying = [x for x in map(named, filter(None, node.inputs)) if x.constant is None]
             return varying[0] if len(varying) == 1 else count
         return count

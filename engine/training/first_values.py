@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from engine.errors import TooLarge, invalid_graph, quoted
+from engine.ir.definitions import RANDOM
 from engine.ir.nodes import FAULTS, explain
 from engine.weights.conventions import PARAMETER
 
@@ -47,7 +48,7 @@ def _shape(node: NodeProto, given: dict[str, Any], stored: dict[str, TensorProto
         return None
     if node.op_type == "ConstantOfShape" and node.input[0] in stored:
         return list(map(int, numpy_helper.to_array(stored[node.input[0]])))
-    return list(given["shape"]) if node.op_type in ("RandomNormal", "RandomUniform") else None
+    return list(given["shape"]) if node.op_type in RANDOM and not node.input else None
 
 
 def _values(node: NodeProto, given: dict[str, Any], shape: list[int]) -> NDArray[Any]:

@@ -1,14 +1,18 @@
 """How a model ends, which decides what a loss of its output means: logits or probabilities, and along which axis."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.ir.definitions import (
+    ATTENDING,
     CAUSAL,
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
     ELEMENTWISE,
     KEEPS_RANGE,
     LAYOUT,
+    LOOKUP,
+    MIXING,
     MOVING,
     NEARLY_COPYING,
     ORDERING,
@@ -20,10 +24,6 @@ from engine.ir.definitions import (
 from engine.ir.dims import product
 from engine.ir.graph import CALLEE, Graph, Node, is_random
 from engine.ir.types import FLOATS, INT32, INT64, Type
-
-_CHANNELS_FIRST = re.compile("Conv|BatchNormalization|InstanceNormalization")
-_CHANNELS_LAST = re.compile("MatMul|Gemm")
-"""Parts of operators' names, so that fused and quantized layers count too."""
 
 
 class Activation(NamedTuple):
@@ -60,7 +60,7 @@ def _sources(graph: Graph, name: str, seen: set[tuple[Graph, str]]) -> Iterator[
             yield ""
         elif node.op in KEEPS_RANGE:
             pending.append(node.inputs[0])
-        elif node.op in ("Concat", "Mean"):
+        elif node.op in MIXING:
             pending += node.inputs
         elif node.graphs and (node.op == "If" or CALLEE in node.graphs):
             for called in node.graphs.values():
@@ -86,9 +86,9 @@ def class_axis(graph: Graph, name: str) -> int | None:
         elif node.graphs and (node.op == "If" or CALLEE in node.graphs):
             called = next(iter(node.graphs.values()))
             axis = class_axis(called, called.outputs[node.outputs.index(name)])
-        elif _CHANNELS_FIRST.search(node.op):
+        elif node.op in CHANNELS_FIRST:
             axis = 1
-        elif _CHANNELS_LAST.search(node.op):
+        elif node.op in CHANNELS_LAST:
             axis = -2 if node.op == "MatMul" and node.inputs[0] in graph.initializers else -1
         elif source := _data_input(graph, node, name):
             passed.append((node, graph.types[source], graph.types[name]))
@@ -149,9 +149,9 @@ def looks_like_causal_lm(graph: Graph, logits: Type) -> bool:
     if any(name.startswith("past") for name in graph.inputs):
         return True
     nodes = [(node, member.types_of(node.inputs)) for member in graph.family() for node in member.nodes]
-    if not any("Gather" in node.op and (types[0].shape or ())[:1] == logits.shape[2:] for node, types in nodes):
+    if not any(node.op in LOOKUP and (types[0].shape or ())[:1] == logits.shape[2:] for node, types in nodes):
         return False
-    attends = any(node.op == "Softmax" or "Attention" in node.op for node, _ in nodes)
+    attends = any(node.op in ATTENDING for node, _ in nodes)
     return not attends or any(_hides_the_future(node, types) for node, types in nodes) or _stores_a_mask(graph)
 
 

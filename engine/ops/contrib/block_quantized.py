@@ -8,7 +8,7 @@ from engine.build.value import Value, constant, op
 from engine.errors import CannotDifferentiate
 from engine.formats.tensors import ELEMENT_BITS
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import LAYER, PRODUCT
+from engine.ir.definitions import LAYER, LOOKUP, PRODUCT
 from engine.ir.types import FLOAT, FLOATS, INT64, UINT8, Type, normal_axis
 from engine.ops.contrib.kernel import check_choice, check_count, check_dtype, check_integers, check_rank, kernel
 from engine.ops.contrib.packing import FIRST_WITH_4_BITS, unpacked
@@ -54,6 +54,7 @@ def _gathered_type(given: Attributes, data: Type, indices: Type, scales: Type, z
 
 @kernel(
     "com.microsoft::GatherBlockQuantized",
+    LOOKUP,
     wrt=(2,),
     statistics=(2,),
     bounds=lambda given, data, *_: {1: range(data.shape[given.get("gather_axis", 0)])},

@@ -6,7 +6,7 @@ Each quantizes its activations by their range at run time, and gives floats.
 from engine.build.tensors import matrix_transpose, reshape, sum_to
 from engine.build.value import Value, several
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import DEFINITIONS, LAYER, PRODUCT, PROJECTING, ROUNDING
+from engine.ir.definitions import ATTENDING, DEFINITIONS, LAYER, PRODUCT, PROJECTING, ROUNDING
 from engine.ir.graph import Node
 from engine.ir.types import BYTES, FLOAT, FLOATS, INT32, Type, tensor
 from engine.ops.contrib.kernel import check_count, check_dtype, check_rank, kernel
@@ -170,6 +170,7 @@ def _attention_type(given: Attributes, x: Type, weight: Type, bias: Type, *other
 
 @kernel(
     "com.microsoft::QAttention",
+    ATTENDING,
     LAYER,
     PROJECTING,
     ROUNDING,

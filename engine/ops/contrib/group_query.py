@@ -10,7 +10,7 @@ from engine.build.tensors import arange, concat, expand, full, indicator, narrow
 from engine.build.value import Value, op, scalar
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import CAUSAL, LAYER, Ties
+from engine.ir.definitions import ATTENDING, CAUSAL, LAYER, Ties
 from engine.ir.dims import Dim, divide, maximum
 from engine.ir.graph import Node
 from engine.ir.types import FLOAT, INT64, Shape, Type, tensor
@@ -92,6 +92,7 @@ def _group_query_bounds(_: Attributes, *inputs: Any) -> dict[int, range]:
 
 @kernel(
     "com.microsoft::GroupQueryAttention",
+    ATTENDING,
     LAYER,
     CAUSAL,
     wrt=(0, 1, 2, 3, 4, 7, 8, 10, 11, 12, 13),

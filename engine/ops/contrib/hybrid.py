@@ -5,7 +5,7 @@ from engine.build.tensors import concat, expand, full, matrix_transpose, move_ax
 from engine.build.value import Value, op
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import EVERY, LAYER
+from engine.ir.definitions import ATTENDING, CHANNELS_FIRST, EVERY, LAYER
 from engine.ir.dims import Dim, product
 from engine.ir.types import Type, tensor
 from engine.ops.attention import usual_scale
@@ -36,7 +36,7 @@ def _causal_conv_type(
     return [x.plain, Type(x.dtype, tuple(state))]
 
 
-@kernel("com.microsoft::CausalConvWithState", LAYER, wrt=EVERY, states=(3,), result=_causal_conv_type)
+@kernel("com.microsoft::CausalConvWithState", CHANNELS_FIRST, LAYER, wrt=EVERY, states=(3,), result=_causal_conv_type)
 def causal_conv_with_state(
     input: Value,
     weight: Value,
@@ -88,6 +88,7 @@ def _linear_attention_type(attributes: Attributes, q: Type, k: Type, v: Type, *o
 
 @kernel(
     "com.microsoft::LinearAttention",
+    ATTENDING,
     wrt=EVERY,
     states=(3,),
     result=_linear_attention_type,

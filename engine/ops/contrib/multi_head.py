@@ -8,7 +8,7 @@ from engine.build.tensors import arange, concat, expand, narrow, only_where, pad
 from engine.build.value import Value, op, scalar
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import LAYER, PROJECTING, Ties
+from engine.ir.definitions import ATTENDING, LAYER, PROJECTING, Ties
 from engine.ir.dims import Dim
 from engine.ir.graph import Node
 from engine.ir.types import INT64, Type, tensor
@@ -141,6 +141,7 @@ def _multi_head_flops(_: Attributes, out: int, query: Sizes, key: Sizes = (), *r
 
 @kernel(
     "com.microsoft::MultiHeadAttention",
+    ATTENDING,
     LAYER,
     wrt=(0, 1, 2, 3, 5, 6, 7),
     states=(6, 7),
@@ -234,6 +235,7 @@ def _attention_flops(_: Attributes, out: int, x: Sizes, weights: Sizes, *rest: S
 
 @kernel(
     "com.microsoft::Attention",
+    ATTENDING,
     PROJECTING,
     LAYER,
     wrt=(0, 1, 2, 4, 5),

@@ -7,7 +7,7 @@ from engine.build.tensors import matrix_transpose, only_where, reduce_mean, redu
 from engine.build.value import Value, op
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import EVERY, LAYER, PRODUCT, PROJECTING
+from engine.ir.definitions import CHANNELS_FIRST, EVERY, LAYER, PRODUCT, PROJECTING
 from engine.ir.graph import Node
 from engine.ir.types import FLOATS, Type, tensor
 from engine.ops.contrib.kernel import check_choice, check_dtype, check_rank, kernel
@@ -90,6 +90,7 @@ def _conv_gradient(g: Value, y: Value, x: Value, w: Value, *others: Value | None
 
 @kernel(
     "com.microsoft::FusedConv",
+    CHANNELS_FIRST,
     LAYER,
     wrt=EVERY,
     result=_conv_type,

@@ -7,7 +7,7 @@ from typing import Any
 from engine.build.tensors import flatten, move_axis, reshape
 from engine.build.value import Value, op, scalar
 from engine.ir.attributes import Attributes, make_attributes
-from engine.ir.definitions import EVERY, LAYER, PRODUCT, ROUNDING
+from engine.ir.definitions import CHANNELS_FIRST, EVERY, LAYER, PRODUCT, ROUNDING
 from engine.ir.graph import Node
 from engine.ir.types import BOOL, BYTES, FLOAT, FLOATS, INT32, UINT8, Type, tensor
 from engine.ops.contrib.kernel import check_count, check_dtype, check_rank, kernel
@@ -256,6 +256,7 @@ def _conv_type(given: Attributes, x: Type, *others: Any) -> Type | None:
 
 @kernel(
     "com.microsoft::QLinearConv",
+    CHANNELS_FIRST,
     LAYER,
     ROUNDING,
     wrt=(0, 1, 3, 4, 6, 8),

@@ -6,7 +6,7 @@ from math import prod
 from engine.build.tensors import reduce_sum
 from engine.build.value import Value
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import BILINEAR, EVERY, LAYER, LINEAR, Ties
+from engine.ir.definitions import BILINEAR, CHANNELS_FIRST, EVERY, LAYER, LINEAR, Ties
 from engine.ir.dims import Dim
 from engine.ir.graph import Node
 from engine.ir.types import Type, tensor
@@ -48,6 +48,7 @@ def _conv_ties(attributes: Attributes, inputs: Sequence[Type], outputs: Sequence
 
 @rule(
     "Conv",
+    CHANNELS_FIRST,
     LINEAR,
     LAYER,
     BILINEAR,
@@ -80,6 +81,7 @@ def _transposed_type(attributes: Attributes, x: Type, w: Type, bias: Type | None
 
 @rule(
     "ConvTranspose",
+    CHANNELS_FIRST,
     BILINEAR,
     LINEAR,
     LAYER,

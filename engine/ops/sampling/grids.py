@@ -8,7 +8,7 @@ from engine.build.tensors import matrix_transpose, move_axis, reshape, widened
 from engine.build.value import Value, constant, named, op
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
-from engine.ir.definitions import EVERY, LAYER, LINEAR
+from engine.ir.definitions import CHANNELS_FIRST, EVERY, LAYER, LINEAR
 from engine.ir.dims import Dim, maximum, product
 from engine.ir.graph import Node
 from engine.ir.types import Type, tensor
@@ -103,7 +103,7 @@ def _deformed_type(_: Attributes, x: Type, w: Type, offsets: Type, *rest: Type |
     return Type(x.dtype, (x.shape[0], w.shape[0], *offsets.shape[2:]))
 
 
-@composite("DeformConv", LAYER, wrt=EVERY, result=_deformed_type, flops=conv_flops)
+@composite("DeformConv", CHANNELS_FIRST, LAYER, wrt=EVERY, result=_deformed_type, flops=conv_flops)
 def deformable_convolution(
     x: Value,
     w: Value,
