@@ -11,7 +11,7 @@ from engine.build.editor import Editor
 from engine.build.tensors import matrix_transpose, only_where, reduce_sum, reshape
 from engine.build.value import Value
 from engine.cost.sizes import Dimensions, RoughBytes
-from engine.derivatives.matrices import rows
+from engine.derivatives.matrices import blocks, rows
 from engine.derivatives.memory import Memory
 from engine.derivatives.point import Point, applied
 from engine.errors import Refused, quoted
@@ -22,6 +22,9 @@ from engine.ir.model import Model
 from engine.ir.types import UINT8, Shape, Type
 from engine.passes.blocked_masks import block_masks
 from schemas.derivative import DerivativeOptions
+
+MOST_COPIED_NODES = 4096
+MOST_SHARING_ELEMENTS = 2048
 
 
 class Result(NamedTuple):
@@ -91,30 +94,51 @@ class Kinds:
         forward = None
         if self._elements(self._wrt) < self._elements(self._of):
             with suppress(NotLinear):
-                forward = [self._point.pushforward(self._of, [x]) for x in self._wrt]
-        maps = forward or [self._point.pullback([y], self._wrt) for y in self._of]
+                forward = [self._point.pushforward(self._of, group) for group in self._groups(self._wrt)]
+        maps = forward or [self._point.pullback(group, self._wrt) for group in self._groups(self._of)]
         with self._extending() as editor:
-            blocks = [rows(linear, editor.graph, self._memory) for linear in maps]
+            found = [each for linear in maps for each in blocks(linear, editor.graph, self._memory)]
             for i, y in enumerate(self._of):
                 for j, x in enumerate(self._wrt):
-                    self._add_matrix(editor, _transposed(blocks[j][i]) if forward else blocks[i][j], y, x, y, x)
+                    self._add_matrix(editor, _transposed(found[j][i]) if forward else found[i][j], y, x, y, x)
 
     def _hessian(self) -> None:
         self._check_size([(x, x) for x in self._wrt])
-        maps = self._hessian_blocks()
+        maps = self._hessian_maps()
         with self._extending() as editor:
-            for x, linear in zip(self._wrt, maps):
-                self._add_matrix(editor, _transposed(*rows(linear, editor.graph, self._memory)), self._of[0], x, x, x)
+            for linear in maps:
+                for at, (x, found) in enumerate(zip(linear.provided, blocks(linear, editor.graph, self._memory))):
+                    self._add_matrix(editor, _transposed(found[at]), self._of[0], x, x, x)
 
     def _laplacian(self) -> None:
         self._check_ranks(self._wrt)
-        maps = self._hessian_blocks()
+        maps = self._hessian_maps()
         with self._extending() as editor:
-            for x, linear in zip(self._wrt, maps):
-                self._add(editor, reduce_sum(*rows(linear, editor.graph, self._memory, _diagonal)), self._of[0], x)
+            for linear in maps:
+                for x, diagonal in zip(linear.provided, rows(linear, editor.graph, self._memory, _diagonals)):
+                    self._add(editor, reduce_sum(diagonal), self._of[0], x)
 
-    def _hessian_blocks(self) -> list[Backward]:
-        return [self._point.pushforward([g], [x]) for g, x in zip(self._gradients(), self._wrt)]
+    def _hessian_maps(self) -> list[Backward]:
+        gradients = dict(zip(self._wrt, self._gradients()))
+        return [self._point.pushforward([gradients[x] for x in group], group) for group in self._groups(self._wrt)]
+
+    def _groups(self, names: list[str]) -> list[list[str]]:
+        """The tensors whose unit vectors go through one map.
+
+        A map of its own runs fastest, but is a copy of the graph. So a large graph's many small tensors share theirs.
+        """
+        shares = not self._options.budget and len(names) * len(self._derivative.forward.nodes) > MOST_COPIED_NODES
+        groups: list[list[str]] = []
+        room = -1
+        for name in names:
+            size = product(self._types[name].shape or ())
+            size = size if shares and isinstance(size, int) else MOST_SHARING_ELEMENTS + 1
+            if size > room:
+                groups.append([])
+                room = MOST_SHARING_ELEMENTS
+            groups[-1].append(name)
+            room -= size
+        return groups
 
     def _gradients(self) -> list[str]:
         names = self._point.add_gradients(self._of[0], self._wrt)
@@ -150,9 +174,9 @@ class Kinds:
         sizes = RoughBytes(Dimensions(self._point.model.main, self._options.dims).bound)
         return sum(sizes[Type(UINT8, self._types[name].shape)] for name in names)
 
-    def _check_size(self, blocks: Sequence[tuple[str, str]]) -> None:
-        self._check_ranks([name for block in blocks for name in block])
-        results = [Type(self._types[block[1]].dtype, self._shape(block)) for block in blocks]
+    def _check_size(self, pairs: Sequence[tuple[str, str]]) -> None:
+        self._check_ranks([name for pair in pairs for name in pair])
+        results = [Type(self._types[pair[1]].dtype, self._shape(pair)) for pair in pairs]
         self._memory.check_results(results)
 
     def _check_ranks(self, names: Sequence[str]) -> None:
@@ -168,6 +192,6 @@ def _transposed(columns: Value) -> Value:
     return matrix_transpose(reshape(columns, (columns.shape[0], product(columns.shape[1:]))))
 
 
-def _diagonal(units: Value, columns: Value) -> Value:
+def _diagonals(units: list[Value], results: list[Value]) -> list[Value]:
     """The element of each column that its unit vector points at. One that is infinite elsewhere does not matter."""
-    return reduce_sum(only_where(units > 0, columns), range(1, columns.rank))
+    return [reduce_sum(only_where(unit > 0, y), range(1, y.rank)) for unit, y in zip(units, results)]

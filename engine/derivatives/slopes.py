@@ -17,10 +17,10 @@ Terms = dict[str, Value | None]
 """A sum of tensors that depend on the vector, each times a slope. None stands for 1."""
 
 
-def with_single_slopes(model: Model, graph: Graph) -> Graph:
-    """`graph` is linear in its first input."""
+def with_single_slopes(model: Model, graph: Graph, vectors: int) -> Graph:
+    """`graph` is linear in its first `vectors` inputs."""
     readers = Counter([*inputs_of(graph.nodes), *graph.outputs])
-    varied, sums = {graph.inputs[0]}, dict[str, Terms]()
+    varied, sums = set(graph.inputs[:vectors]), dict[str, Terms]()
 
     def terms(name: str, scaled: bool) -> Terms:
         """A sum of several is worked out where it is scaled, or is shared, as that takes fewer products."""

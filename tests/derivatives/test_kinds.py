@@ -95,8 +95,30 @@ def test_each_kind(name, kind):
     assert_results(derivative(model, kind, **request(kind)), model, expected(model, kind, FEEDS, TANGENTS))
 
 
+@pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize(
-    ("name", "calls"), [("loop", "Loop Scan"), ("counting", "Loop Loop"), ("scan", "Scan Scan"), ("calling", "If If")]
+    ("kind", "of", "wrt"),
+    [
+        ("jacobian", "y loss", "w b"),
+        ("jacobian", "b2 loss", "x w b"),
+        ("hessian", "loss", "x w b"),
+        ("laplacian", "loss", "w b"),
+    ],
+)
+def test_small_tensors_of_a_large_graph_share_one_map(kind, of, wrt, per_sample, monkeypatch):
+    model = NET.replace("t) =>", "t, double[2] b) =>")
+    model = model.replace("y = Tanh(h)", "b2 = Sin(b)  k = Mul(h, b2)  y = Tanh(k)")
+    options = {"of": of.split(), "wrt": wrt.split(), "allowUnused": True, "dims": {"N": 40}}
+    options |= {"perSample": True, "dataInputs": ["x", "t"]} if per_sample else {}
+    apart = derivative(model, kind, **options)
+    monkeypatch.setattr("engine.derivatives.kinds.MOST_COPIED_NODES", 0)
+    shared, feeds = derivative(model, kind, **options), FEEDS | {"b": np.array([0.3, -0.8])}
+    assert shared["graph"] != apart["graph"]
+    assert_close(dict(enumerate(results(shared, feeds))), dict(enumerate(results(apart, feeds))), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"), [("loop", "Loop Scan"), ("counting", "Loop Loop"), ("scan", "Scan Scan"), ("calling", "If")]
 )
 def test_forward_mode_runs_no_backward_pass(name, calls):
     emitted = operators(derivative(MODELS[name], "jvp", **request("jvp"))["graph"])
