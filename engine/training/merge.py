@@ -1,5 +1,6 @@
 """Puts trained adapters, and the head that a loss graph holds, into the model that they were trained on."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from engine.build.editor import pruned
 from engine.errors import Refused, quoted
+from engine.formats.weight_store import WeightStore
 from engine.ir.graph import Graph, inputs_of
 from engine.ir.model import Model
 from engine.ir.types import FLOATS
@@ -48,18 +50,27 @@ def trained_adapters(graph: Graph, values: Values) -> list[Adapter]:
     return adapters
 
 
-def merge(graph: Graph, adapters: Iterable[Adapter], stored: Mapping[str, Stored], read: WeightBytes) -> list[Adapter]:
+def merge(
+    graph: Graph,
+    adapters: Iterable[Adapter],
+    stored: Mapping[str, Stored],
+    read: WeightBytes,
+    store: WeightStore | None,
+) -> list[Adapter]:
     """Add each adapter to its weight, and return those that have to stay beside theirs.
 
     A quantized weight would round the adapter away. A tied one would change the embedding too.
     """
     graph = with_layers_inlined(graph)
-    uses, products = Origins(graph).all_uses, find_products(graph)
+    uses, flipped = Origins(graph).all_uses, defaultdict[str, list[bool]](list)
+    for product in find_products(graph):
+        if not product.is_rounded:
+            flipped[product.weight].append(product.stored_flipped)
     left = []
     for adapter in adapters:
         flips = {}
         for weight in adapter.layer.weights:
-            own = [p.stored_flipped for p in products if p.weight == weight and not p.is_rounded]
+            own = flipped[weight]
             if graph.types[weight].dtype in FLOATS and len(own) == len(uses[weight]) and len(set(own)) == 1:
                 flips[weight] = own[0]
         if len(flips) < len(adapter.layer.weights):
@@ -69,11 +80,11 @@ def merge(graph: Graph, adapters: Iterable[Adapter], stored: Mapping[str, Stored
         for weight, is_flipped in flips.items():
             old = _array(stored[weight].tensor, read)
             with np.errstate(over="ignore"):
-                new = (old.astype(update.dtype) + (update.T if is_flipped else update)).astype(old.dtype)
+                new = np.add(old, update.T if is_flipped else update, dtype=update.dtype).astype(old.dtype, copy=False)
             if not np.array_equal(np.isfinite(new), np.isfinite(old)):
                 detail = f"With its adapter, {quoted([weight])} overflows {old.dtype}. Use an earlier state."
                 raise Refused("invalid_argument", detail, tensors=[weight])
-            stored[weight].replace(new)
+            stored[weight].replace(new, store)
     return left
 
 

@@ -10,6 +10,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from engine.context import Context
 from engine.errors import Refused, quoted
+from engine.formats.weight_store import WeightStore
 from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.ir.read import read_model
@@ -24,7 +25,7 @@ from engine.weights.merged import Merges
 from engine.weights.origins import Origins
 from engine.weights.read import read_with_weights
 from engine.weights.separate import plan_copies, separate
-from engine.weights.stored import Stored, find_stored
+from engine.weights.stored import find_stored
 
 LEAST_COMPARED, MOST_COMPARED = 16, 65_536
 """How many elements tell whose weights these are: at least, in all, and at most, of each weight."""
@@ -47,8 +48,12 @@ def write_back(
     *,
     keep_training_mode: bool = False,
     adapters_as_inputs: bool = False,
+    store: WeightStore | None = None,
 ) -> Tuned:
-    """The model with the tensors that `values` names. An optimizer's state is passed over. `source` is used up."""
+    """The model with the tensors that `values` names. An optimizer's state is passed over. `source` is used up.
+
+    Large new values are left in the `store`, if there is one.
+    """
     _check_finite(values)
     loss_graphs = list(map(with_first_values, loss_graphs))
 
@@ -72,12 +77,12 @@ def write_back(
     if not names and not adapters:
         raise Refused("invalid_argument", "None of the values is a weight of the model.")
     for name in names:
-        _replace(name, tensors[name], values[name])
+        tensors[name].replace(_fitted(name, tensors[name].tensor, values[name]), store)
     if not keep_training_mode:
         to_inference_mode(source, {tensors[name].name for name in names})
     if adapters_as_inputs:
         return Tuned(with_adapter_inputs(read(source), adapters), names, arrays_of(adapters))
-    beside = merge(read(source).main, adapters, tensors, context.weight_bytes) if adapters else []
+    beside = merge(read(source).main, adapters, tensors, context.weight_bytes, store) if adapters else []
     if beside:
         model = read(source)
         source = as_posted(model, add_adapters(model, beside))
@@ -137,8 +142,7 @@ def _separate_copied(model: ModelProto, graph: Graph, values: Mapping[str, objec
     return bool(copied)
 
 
-def _replace(name: str, stored: Stored, array: NDArray[Any]) -> None:
-    tensor = stored.tensor
+def _fitted(name: str, tensor: TensorProto, array: NDArray[Any]) -> NDArray[Any]:
     if tensor.data_type == TensorProto.DOUBLE and array.dtype == np.float32:  # As an IPU trains it.
         array = array.astype(np.float64)
     if not _fits(tensor, array):
@@ -147,4 +151,4 @@ def _replace(name: str, stored: Stored, array: NDArray[Any]) -> None:
             f"but its new value is a {array.dtype}{list(array.shape)}."
         )
         raise Refused("invalid_argument", detail, tensors=[name])
-    stored.replace(array)
+    return array

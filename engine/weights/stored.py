@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from engine.formats.tensors import SMALL_BYTES
+from engine.formats.weight_store import WeightStore
 from engine.ir.graph import unique
 from engine.ir.structure import FunctionKey, subgraphs
 
@@ -40,9 +42,17 @@ class Stored:
             return value.t
         return numpy_helper.from_array(np.array(value.f if value.name == "value_float" else value.floats, np.float32))
 
-    def replace(self, array: NDArray[Any]) -> None:
-        """Replace its values, in the form that it has."""
-        if isinstance(self.holder, TensorProto) or self.holder.attribute[0].type == AttributeProto.TENSOR:
+    @property
+    def _is_main_initializer(self) -> bool:
+        return isinstance(self.holder, TensorProto) and len(self.scopes) == 1 and self.call is None
+
+    def replace(self, array: NDArray[Any], store: WeightStore | None = None) -> None:
+        """Replace its values, in the form that it has. A `store` holds a large initializer's without a copy."""
+        if store and self._is_main_initializer and array.dtype.kind == "f" and array.nbytes > SMALL_BYTES:
+            dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+            self.tensor.CopyFrom(TensorProto(name=self.tensor.name, dims=array.shape, data_type=dtype))
+            store.hold(self.tensor, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        elif isinstance(self.holder, TensorProto) or self.holder.attribute[0].type == AttributeProto.TENSOR:
             self.tensor.CopyFrom(numpy_helper.from_array(array, self.tensor.name))
         elif array.ndim:
             self.holder.attribute[0].floats[:] = array.tolist()

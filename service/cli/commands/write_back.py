@@ -66,6 +66,7 @@ def command(
         [flags.whole_model(path) for path in loss_graph or ()],
         keep_training_mode=keep_training_mode,
         adapters_as_inputs=adapter_out is not None,
+        store=source.store,
     )
     folder = Folder(out.parent, source)
     folder.write_model(out.name, Written(tuned.model), repack=tuned.has_merged)
@@ -87,9 +88,16 @@ def _read_state(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
             with NpzFile(file, allow_pickle=False) as archive:
-                values = dict(archive)
+                names = set(archive.files)
+                values = {name: archive[name] for name in archive.files if not _is_moment(name, names)}
         except Exception as error:  # The errors of zipfile, its decompressors and numpy have no base class in common.
             raise Unreadable("unreadable_state", f"{path} is not an .npz file of arrays: {error}.") from None
     if others := [name for name, value in values.items() if not isinstance(value, ndarray)]:
         raise Unreadable("unreadable_state", f"{path} is not an .npz file of arrays: it holds {quoted(others)}.")
     return values
+
+
+def _is_moment(name: str, names: set[str]) -> bool:
+    """AdamW's are two thirds of its state, and no part of the model."""
+    weight, _, suffix = name.rpartition(".")
+    return suffix in ("exp_avg", "exp_avg_sq") and {weight, f"{weight}.exp_avg", f"{weight}.exp_avg_sq"} <= names
