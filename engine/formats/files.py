@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto
 from engine.errors import Refused, invalid_graph, quoted
 from engine.formats import tensors
 from engine.formats.codec import decode_file
-from engine.formats.weight_store import WeightStore
+from engine.formats.weight_store import Wanted, WeightStore
 
 # Enough for Resize's scales and for scalars, and too few for a weight.
 _MOST_SETTING_BYTES = 32
@@ -70,13 +70,13 @@ class ModelFile:
         if path.is_file() and path.stat().st_size < int(offset) + size:
             raise _missing_data(tensor)
 
-    def load_weights(self) -> None:
-        """Bring every weight into the model, for work that runs it."""
-        for tensor in self.model.graph.initializer:
+    def load_weights(self, wanted: Wanted | None = None) -> None:
+        """Bring every weight into the model, or the `wanted` ones, for work that reads them."""
+        for tensor in filter(wanted, self.model.graph.initializer):
             if tensors.reference(tensor):
                 self._loaded[tensor.name] = TensorProto.FromString(tensor.SerializeToString())
-        self.store.restore(self.model)
-        for tensor in tensors.all_tensors(self.model):
+        self.store.restore(self.model, wanted)
+        for tensor in filter(wanted, tensors.all_tensors(self.model)):
             if self.external(tensor):
                 tensors.fill(tensor, bytes(self.external_data(tensor)))
 

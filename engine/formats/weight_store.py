@@ -1,7 +1,7 @@
 """Keeps large initializers out of protobuf, which would copy them at every parse and write."""
 
 import secrets
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
@@ -10,6 +10,8 @@ from engine.errors import invalid_graph, quoted
 from engine.formats import tensors, wire
 from engine.formats.blobs import Bytes
 from engine.formats.written import Written
+
+Wanted = Callable[[TensorProto], bool]
 
 _VALUE = (NodeProto.ATTRIBUTE_FIELD_NUMBER, AttributeProto.T_FIELD_NUMBER)
 _RAW = TensorProto.RAW_DATA_FIELD_NUMBER
@@ -52,9 +54,9 @@ class WeightStore:
         reference = tensors.reference(tensor)
         return self._views[reference["offset"]] if reference.get("location") == self._location else None
 
-    def restore(self, model: ModelProto) -> None:
-        """Copy the bytes back into the model."""
-        for tensor in tensors.all_tensors(model) if self._views else ():
+    def restore(self, model: ModelProto, wanted: Wanted | None = None) -> None:
+        """Copy the bytes back into the model: all, or those of the `wanted` tensors."""
+        for tensor in filter(wanted, tensors.all_tensors(model)) if self._views else ():
             if (data := self.data(tensor)) is not None:
                 tensors.fill(tensor, bytes(data))
 

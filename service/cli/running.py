@@ -52,8 +52,8 @@ def run(job: Job, model: Path, fields: dict[str, Any], url: str | None, retries:
     options = validate(job.options, fields)
     with progress(f"Reading {model.name}") as say:
         source = ModelFile(model)
-        if job.reads_weights(options):
-            source.load_weights()
+        if wanted := job.weights_read(options):
+            source.load_weights(wanted)
         say(f"Working on {model.name}")
         if url:
             from engine.weights.fingerprints import take_fingerprints

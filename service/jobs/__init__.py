@@ -1,5 +1,6 @@
 """The work that takes graphs. A route runs a job in the pool; a command runs it in place or by URL."""
 
+import math
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,27 @@ if TYPE_CHECKING:
 
     from engine.context import Context
     from engine.formats import WeightStore
+    from engine.formats.weight_store import Wanted
     from engine.formats.written import Written
+
+_LARGE_ELEMENTS = 2**18
+
+
+def no_weights(options: Message) -> None:
+    return None
+
+
+def all_weights(options: Message) -> "Wanted":
+    return lambda tensor: True
+
+
+def weights_for_target(options: Any) -> "Wanted | None":
+    """The IPU target converts what is not in a type of its own, and folds what is small."""
+
+    def is_read(tensor: "TensorProto") -> bool:
+        return tensor.data_type not in (tensor.FLOAT, tensor.FLOAT16) or math.prod(tensor.dims) < _LARGE_ELEMENTS
+
+    return is_read if options.target == "ipu" else None
 
 
 @dataclass(frozen=True)
@@ -26,15 +47,12 @@ class Job:
     """`module:name` of `function(*models, options, context) -> reply`, imported only where it runs."""
     options: type[Message]
     graphs: tuple[str, ...] = ("fwdGraph",)
-    needs_weights: bool | Callable[[Any], bool] = False
-    """Whether, or for which options, the function reads large initializers. If not, they are set aside."""
+    weights_read: Callable[[Any], "Wanted | None"] = no_weights
+    """From the options to the large tensors that the function reads. The others are set aside."""
 
     @property
     def command(self) -> str:
         return self.path.lstrip("/")
-
-    def reads_weights(self, options: Message) -> bool:
-        return self.needs_weights(options) if callable(self.needs_weights) else self.needs_weights
 
     def run(self, models: Sequence["ModelProto"], options: Message, context: "Context") -> dict[str, Any]:
         reply: dict[str, Any] = pkgutil.resolve_name(self.function)(*models, options, context)

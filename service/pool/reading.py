@@ -62,9 +62,9 @@ def read_request(job: Job, body: Body, content_type: str, store: WeightStore) ->
         else _model(graphs.pop(name), name, store)
         for name in job.graphs
     ]
-    if job.reads_weights(options):
+    if wanted := job.weights_read(options):
         for model in models:
-            store.restore(model)
+            store.restore(model, wanted)
     return models, options
 
 
