@@ -30,6 +30,7 @@ from engine.ir.graph import Node
 from engine.ir.types import INT64, Type, tensor
 from engine.ops.batching import Batch, Batched, as_rows_of_one, by_row
 from engine.ops.conv.general import input_gradient
+from engine.ops.conv.layouts import channels_last, planes
 from engine.ops.conv.windows import Windows, positions, ranked, times
 from engine.ops.define import composite, rule
 from engine.ops.guards import nan_unless
@@ -108,11 +109,10 @@ def _to_largest(g: Value, x: Value, windows: Windows) -> Value:
     offsets = [times(_taps_inside(s, axis, rank), product(sizes[axis + 1 :])) for axis, s in enumerate(windows)]
     read = reshape(sum(offsets[1:], offsets[0]), (n_windows, taps))
     # With channels last, Gather copies long runs.
-    patches = op.Gather(matrix_transpose(reshape(x, (batch, channels, area))), read, axis=1)
+    patches = op.Gather(channels_last(x), read, axis=1)
     tap = matrix_transpose(op.ArgMax(patches, axis=2, keepdims=0))
     chosen = op.Gather(_flat(read), tap + arange(n_windows) * taps)
-    planes = scatter_add(full((batch, channels, area), 0, g.dtype), chosen, reshape(g, (batch, channels, n_windows)), 2)
-    return reshape(planes, x.shape)
+    return reshape(scatter_add(full((batch, channels, area), 0, g.dtype), chosen, planes(g), 2), x.shape)
 
 
 def _taps_inside(window: Window, axis: int, rank: int) -> Value:
@@ -127,9 +127,9 @@ def _taps_inside(window: Window, axis: int, rank: int) -> Value:
 @rule("GlobalMaxPool", RESAMPLING, result=global_pool_type, batching=by_row(0))
 def global_max_pool(g: Value, y: Value, x: Value) -> Value:
     """Ties go as in MaxPool."""
-    [planes] = in_forward("Flatten", 1, x, axis=2)
-    [chosen] = in_forward("ArgMax", 1, planes, axis=1)
-    return reshape_like(only_where(op.Equal(arange(planes.shape[1]), chosen), reshape_like(g, chosen)), x)
+    [rows] = in_forward("Flatten", 1, x, axis=2)
+    [chosen] = in_forward("ArgMax", 1, rows, axis=1)
+    return reshape_like(only_where(op.Equal(arange(rows.shape[1]), chosen), reshape_like(g, chosen)), x)
 
 
 def _unpool_type(attributes: Attributes, x: Type, indices: Type, output_shape: Type | None = None) -> Type:
@@ -155,8 +155,11 @@ def _over_windows(g: Value, windows: Windows) -> Value:
     pads = [s.taps - 1 - s.before for s in windows] + [s.taps - 1 - s.overhang for s in windows]
     if all(s.stride == s.dilation == 1 for s in windows) and all(isinstance(n, int) and n >= 0 for n in pads):
         return op.AveragePool(g, kernel_shape=kernel, pads=pads, count_include_pad=1) * product(kernel)
-    planes = input_gradient(reshape(g, (batch * channels, 1, *counts)), full([1, 1, *kernel], 1, g.dtype), windows, 1)
-    return reshape(planes, (batch, channels, *[s.size for s in windows]))
+    if isinstance(channels, int) and channels:  # OpenVINO is ten times as slow on images of one channel.
+        return input_gradient(g, full([channels, 1, *kernel], 1, g.dtype), windows, channels)
+    images = reshape(g, (batch * channels, 1, *counts))
+    sums = input_gradient(images, full([1, 1, *kernel], 1, g.dtype), windows, 1)
+    return reshape(sums, (batch, channels, *[s.size for s in windows]))
 
 
 def _elements_read(windows: Windows, like: Value) -> Value:

@@ -3,7 +3,7 @@
 from engine.build.tensors import concat, flatten, matrix_transpose, move_axis, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import divide, product
-from engine.ops.conv.layouts import batch_last, by_group, channel_rows, channels_last, is_crowded, with_spare_row
+from engine.ops.conv.layouts import batch_last, by_group, channel_rows, channels_last
 from engine.ops.conv.windows import Windows, padded, reads, selection, shifted
 from engine.ops.windows import Window
 
@@ -29,7 +29,7 @@ def correlate_whole_batch(x: Value, g: Value, windows: Windows) -> Value:
 
 def _patches(x: Value, windows: Windows, groups: int) -> Value:
     """[groups, batch * windows, taps * channels of each]. With channels last, Gather copies long runs."""
-    images = channels_last(with_spare_row(x) if is_crowded(x) or any(s.is_padded for s in windows) else x, groups)
+    images = channels_last(x, groups, padded=any(s.is_padded for s in windows))
     batch, _, each = images.shape[-3:]
     shape = by_group(groups, batch * product(s.count for s in windows), product(s.taps for s in windows) * each)
     return reshape(op.Gather(images, reads(windows), axis=images.rank - 2), shape)

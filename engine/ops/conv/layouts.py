@@ -26,14 +26,14 @@ def with_spare_row(x: Value) -> Value:
     return pad(x, {2: (0, 1)})
 
 
-def planes(x: Value) -> Value:
+def flat_images(x: Value) -> Value:
     """[batch, channels, pixels]."""
     return reshape(x, (*x.shape[:2], product(x.shape[2:])))
 
 
-def _uncrowded(x: Value) -> Value:
-    """`planes`, by way of a spare row where that is quicker."""
-    return narrow(planes(with_spare_row(x)), 2, 0, product(x.shape[2:])) if is_crowded(x) else planes(x)
+def planes(x: Value) -> Value:
+    """`flat_images`, by way of a spare row where that is quicker."""
+    return narrow(flat_images(with_spare_row(x)), 2, 0, product(x.shape[2:])) if is_crowded(x) else flat_images(x)
 
 
 def by_group(groups: int, *sizes: Dim) -> tuple[Dim, ...]:
@@ -44,7 +44,7 @@ def by_group(groups: int, *sizes: Dim) -> tuple[Dim, ...]:
 def channel_rows(x: Value, groups: int = 1) -> Value:
     """[groups, channels of each, batch * pixels]."""
     batch, channels, *sizes = x.shape
-    swapped = move_axis(_uncrowded(x) if portable() else x, 1, 0)
+    swapped = move_axis(planes(x) if portable() else x, 1, 0)
     return reshape(swapped, by_group(groups, divide(channels, groups), batch * product(sizes)))
 
 
@@ -52,17 +52,17 @@ def pixel_rows(x: Value) -> Value:
     """[batch * pixels, channels]."""
     batch, channels, *sizes = x.shape
     area = product(sizes)
-    return flatten(x) if area == 1 else reshape(matrix_transpose(_uncrowded(x)), (batch * area, channels))
+    return flatten(x) if area == 1 else reshape(matrix_transpose(planes(x)), (batch * area, channels))
 
 
-def channels_last(x: Value, groups: int) -> Value:
-    """[groups, batch, pixels, channels of each]."""
-    x = matrix_transpose(planes(x))
+def channels_last(x: Value, groups: int = 1, *, padded: bool = False) -> Value:
+    """[groups, batch, pixels, channels of each]. Pixels of zeros follow each image if `padded`, and may anyway."""
+    x = matrix_transpose(flat_images(with_spare_row(x) if padded or is_crowded(x) else x))
     return move_axis(reshape(x, (*x.shape[:2], groups, divide(x.shape[2], groups))), 2, 0) if groups > 1 else x
 
 
 def batch_last(x: Value) -> Value:
     """Transposed as a matrix: merged with an earlier Transpose, it would move two axes and take ten times as long."""
     batch, *others = x.shape
-    rows = reshape(_uncrowded(x) if is_crowded(x) else x, (batch, product(others)))
+    rows = reshape(planes(x) if is_crowded(x) else x, (batch, product(others)))
     return reshape(matrix_transpose(rows), (*others, batch))
