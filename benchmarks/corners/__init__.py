@@ -1,0 +1,1 @@
+"""Inputs whose cost could grow faster than their size. docs/benchmarks.md has the figures."""
