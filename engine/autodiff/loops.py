@@ -5,9 +5,12 @@ body from that, and carries the sums for captured tensors, so those take constan
 picks a few slices of such a tensor, their gradients are stacked instead, and scattered once at the end.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
+from operator import and_
 from typing import NamedTuple
 
 from engine.autodiff.accumulate import add, total, zero_gradient
@@ -16,10 +19,12 @@ from engine.autodiff.paths import Step
 from engine.autodiff.recompute import recompute
 from engine.autodiff.rule_cache import Contributions
 from engine.autodiff.scattered import Scatter, picked_slices
+from engine.autodiff.uneven import Uneven, uneven_axis
 from engine.build.builder import current
-from engine.build.control import inline, loop, scan
-from engine.build.tensors import expand, flip, full, move_axis, reshape, reshape_like, scatter_add, widened
+from engine.build.control import if_else, inline, loop, scan
+from engine.build.tensors import concat, expand, flip, full, move_axis, reshape, reshape_like, scatter_add, widened
 from engine.build.value import Value, named, op
+from engine.errors import CannotDifferentiate
 from engine.ir.backward import Backward
 from engine.ir.calls import scan_layout
 from engine.ir.graph import Graph, Node
@@ -27,7 +32,7 @@ from engine.ir.model import Model
 from engine.ir.types import Rebinding, Shape, Type, gradient_type
 from engine.ir.wiring import Carried, looked_up, wiring_of
 from engine.ops.indexing.adjoints import along, with_size
-from engine.ops.sequences import stacked_zeros, unstacked
+from engine.ops.sequences import single_elements, stacked_zeros, unstacked
 
 
 class Stacked(NamedTuple):
@@ -71,7 +76,22 @@ def loop_gradients(step: Step, g: list[Value | None], backwards: Mapping[Graph, 
     body = (step.node.graphs or {})["body"]
     # A body that ignores what it is handed has no backward graph, yet after no trips a gradient passes.
     nothing = Backward(body, Graph("", "function", [], [], [], {}), [], [])
-    return ReversedLoop(step, g, backwards.get(body, nothing)).gradients()
+    reversed_loop = ReversedLoop(step, g, backwards.get(body, nothing))
+    if not (uneven := reversed_loop.uneven_sequences()):
+        return reversed_loop.gradients()
+    if step.node.op == "Scan":  # It can carry no sequence.
+        return reversed_loop.padding(uneven).gradients()
+    # Gradients of uneven elements can be stacked only if they are padded. Only the run knows what that would cost.
+    names: list[str] = []
+
+    def branch(way: ReversedLoop) -> list[Value]:
+        found = sorted(way.gradients(), key=lambda entry: entry[0])
+        names[:] = [name for name, _ in found]
+        return [gradient for _, gradient in found]
+
+    pads = reduce(and_, [sequence.is_worth_padding() for sequence in uneven.values()])
+    results = if_else(pads, lambda: branch(reversed_loop.padding(uneven)), lambda: branch(reversed_loop))
+    return zip(names, results)
 
 
 class ReversedLoop:
@@ -96,6 +116,7 @@ class ReversedLoop:
         states = body.inputs[:count] if node.op == "Scan" else []
         self.picked = picked_slices(backward, captured, states + fixed)
         self.summed = [name for name in captured if name not in self.picked]
+        self.padded: dict[str, Uneven] = {}
         scanned = body.declared_inputs[count:] if node.op == "Scan" else []
         self.scanned = _stacked(node, "input", [(name, self.outer[name]) for name in scanned])
         self.sliced = [entry for entry in self.scanned if entry.name in required and entry.name in self.wanted]
@@ -131,7 +152,24 @@ class ReversedLoop:
             and all(keeps_its_shape(node, body, name) for name in steady)
         )
 
-    def gradients(self) -> Contributions:
+    def uneven_sequences(self) -> dict[str, Uneven]:
+        """The captured ones of which each iteration reads single elements."""
+        return {
+            name: Uneven(self.outer[name], axis)
+            for name in self.summed
+            if (axis := uneven_axis(self.outer[name].type)) is not None and self._elements(name)
+        }
+
+    def padding(self, sequences: dict[str, Uneven]) -> "ReversedLoop":
+        other = copy(self)
+        other.padded, other.summed = sequences, [name for name in self.summed if name not in sequences]
+        return other
+
+    def _elements(self, sequence: str) -> list[tuple[str, str]]:
+        graph = self.backward.graph
+        return single_elements(graph.outputs[self.backward.outputs.index(sequence)], graph.producers())
+
+    def gradients(self) -> Iterator[tuple[str, Value]]:
         finals = [named(carried.final) for carried in self.carried]
         sums = [_summable(zero_gradient(self.outer[name])) for name in self.summed]
         initial = [*map(self._seed, finals), *sums]
@@ -154,6 +192,10 @@ class ReversedLoop:
             x = self.outer[name]
             terms = [self._scattered(x, scatter, next(stacks), next(stacks)) for scatter in scatters]
             yield x.name, total(terms).cast(gradient_type(x.type).dtype)
+        for name, sequence in self.padded.items():
+            parts, positions = zip(*[(next(stacks), next(stacks)) for _ in self._elements(name)])
+            slices = concat([_joined(part, sequence.padded_shape, sequence.axis) for part in parts], sequence.axis)
+            yield self.outer[name].name, sequence.gradient_of_padded(slices, concat(positions, 0))
 
     def _scattered(self, x: Value, scatter: Scatter, indices: Value, updates: Value) -> Value:
         """The gradient of `x`, from the `indices` and `updates` that `scatter` had in all iterations."""
@@ -184,6 +226,8 @@ class ReversedLoop:
         return loop(trips, initial, body, types)
 
     def _by_slice(self, initial: list[Value]) -> list[Value]:
+        if any(x.type.container for x in initial):
+            raise CannotDifferentiate("it would have to carry the gradient of a sequence, which only a Loop can")
         recorded = [Stacked(name, history.values, 0, False) for name, history in self.histories.items()]
         read = [entry for entry in self.scanned if entry.name in self.backward.saved] + recorded
         # With nothing to read, any input still gives the length.
@@ -206,7 +250,11 @@ class ReversedLoop:
         ]
         graph, scatters = self.backward.graph, chain(*self.picked.values())
         slices = [name for scatter in scatters for name in (scatter.indices, scatter.updates)]
+        elements = [(sequence, *read) for name, sequence in self.padded.items() for read in self._elements(name)]
+        slices += [name for _, *read in elements for name in read]
         made = inline(replace(graph, outputs=graph.outputs + slices), arguments)
+        for at, (sequence, *_) in zip(range(len(made) - 2 * len(elements), len(made), 2), elements):
+            made[at] = sequence.padded(made[at])
         results = dict(zip(self.backward.outputs, made))
         return [
             *(results.get(carried.before) or zero_gradient(values[carried.before]) for carried in self.carried),

@@ -7,14 +7,15 @@ from collections.abc import Hashable
 from itertools import groupby
 
 from engine.autodiff.scattered import Scatter, is_sparse, scatter_of
+from engine.autodiff.uneven import Uneven, uneven_axis
 from engine.build.builder import current
 from engine.build.tensors import arange, concat, full, pad, reshape_like, scatter_add
-from engine.build.value import Value, named, op, retyped
+from engine.build.value import Value, named, retyped
 from engine.ir.dims import Dim, if_large, is_natural
 from engine.ir.types import gradient_type
 from engine.ops.define import Placed
 from engine.ops.indexing.adjoints import among_zeros, is_few, shaped, with_size
-from engine.ops.sequences import lengths_along, one_element, unstacked
+from engine.ops.sequences import single_elements, unstacked
 
 MOST_LAYERS = 16
 """Up to here, adding tensors of the whole size is quicker than a scatter, which moves one element at a time."""
@@ -50,18 +51,11 @@ def _merged(scatters: list[Scatter], x: Value) -> Value:
 
 
 def _uneven_at_once(terms: list[Value], sequence: Value) -> list[Value]:
-    """Elements that differ along one axis are joined along it, so that all reads become one scatter."""
-    reads = [(term, read) for term in terms if (read := one_element(term))]
-    uneven = [axis for axis, size in enumerate(sequence.type.shape or ()) if size is None]
-    if len(reads) <= MOST_LAYERS or len(uneven) != 1:
+    found = [single_elements(term.name, current().producers) for term in terms]
+    reads = [(named(part), named(position)) for elements in found for part, position in elements]
+    if len(reads) <= MOST_LAYERS or (axis := uneven_axis(sequence.type)) is None:
         return terms
-    [axis] = uneven
-    lengths, size = lengths_along(sequence, axis), op.ConcatFromSequence(sequence, axis=axis).shape[axis]
-    starts = op.CumSum(lengths, 0, exclusive=1)
-    rows = [arange(op.Gather(lengths, at)) + op.Gather(starts, at) for _, (_, at) in reads]
-    whole = _ungathered([part for _, (part, _) in reads], rows, axis, size)
-    summed = retyped(op.SplitToSequence(whole, lengths, axis=axis), gradient_type(sequence.type))
-    return [summed, *(term for term in terms if not one_element(term))]
+    return [Uneven(sequence, axis).gradient(reads), *(term for term, elements in zip(terms, found) if not elements)]
 
 
 def joined(parts: list[Placed], x: Value) -> list[Value]:
@@ -71,8 +65,9 @@ def joined(parts: list[Placed], x: Value) -> list[Value]:
         along, size = sorted(group, key=lambda placed: if_large(placed.start)), x.shape[axis]
         layers = _layers(along)
         if len(layers) > MOST_LAYERS and is_few(sum(if_large(_length(part)) for part in along), len(layers) * size):
-            rows = [arange(_length(placed)) + placed.start for placed in along]
-            terms.append(_ungathered([placed.part for placed in along], rows, axis, size))
+            slices = concat([placed.part for placed in along], axis)
+            rows = concat([arange(_length(placed)) + placed.start for placed in along], 0)
+            terms.append(among_zeros(slices, shaped(rows, [slices.shape[axis]]), axis, size))
         else:
             terms += [_side_by_side(layer, x.shape, axis) for layer in layers]
     return [retyped(term, gradient_type(x.type)) for term in terms]
@@ -94,11 +89,6 @@ def _length(placed: Placed) -> Dim:
 
 def _end(placed: Placed) -> Dim:
     return placed.start + _length(placed)
-
-
-def _ungathered(parts: list[Value], rows: list[Value], axis: int, size: Dim) -> Value:
-    slices = concat(parts, axis)
-    return among_zeros(slices, shaped(concat(rows, 0), [slices.shape[axis]]), axis, size)
 
 
 def _side_by_side(layer: list[Placed], shape: tuple[Dim, ...], axis: int) -> Value:

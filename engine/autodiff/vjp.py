@@ -133,7 +133,7 @@ class _Differentiation:
 
     def _backward_of(self, node: Node, graph: Graph, path: Path) -> Backward:
         sources, sinks = self._demands.get(graph, (path.sources, path.sinks))
-        if graph.kind == "body" and not self.custom.has(graph):
+        if graph.kind == "body":
             sinks = sinks.difference(carried.after for carried in invariants(node, graph))
         if (key := (graph, sources, sinks)) not in self.called:
             if self.custom.has(graph):

@@ -1,5 +1,6 @@
 """Sequences and optionals. A sequence's gradient is a sequence of the same shapes; an optional's is its element's."""
 
+from collections.abc import Mapping
 from functools import partial, reduce
 from typing import Any
 
@@ -104,23 +105,20 @@ def _marked_insert(sequence: Value, x: Value, position: Value, mark: Attributes)
     return named(current().emit("SequenceInsert", inputs, mark).outputs[0])
 
 
-def one_element(sequence: Value) -> tuple[Value, Value] | None:
-    """If a gradient is zero but for one element, that and its position, which does not count from the end."""
-    node = current().producers.get(sequence.name)
-    return (named(node.inputs[1]), named(node.inputs[2])) if node and node.attributes is _ONE_ELEMENT else None
+def single_elements(gradient: str, producers: Mapping[str, Node]) -> list[tuple[str, str]]:
+    """If a gradient is a sum of single elements, each with its position, which does not count from the end."""
+    elements = []
+    while (node := producers.get(gradient)) and node.attributes is _ADDED:
+        others, total, position = node.inputs
+        elements.append((producers[total].inputs[1], position))
+        gradient = producers[others].inputs[0]
+    return [*elements, (node.inputs[1], node.inputs[2])] if node and node.attributes is _ONE_ELEMENT else []
 
 
 def add_sequences(a: Value, b: Value) -> Value:
-    """Where `b` is a sum of single elements, only those are added."""
-    producers, elements = current().producers, []
-    rest = b
-    while (node := producers.get(rest.name)) and node.attributes is _ADDED:
-        others, total, position = node.inputs
-        elements.append((named(producers[total].inputs[1]), named(position)))
-        rest = named(producers[others].inputs[0])
-    if not (first := one_element(rest)):
+    if not (elements := single_elements(b.name, current().producers)):
         return map_sequences(op.Add, a, b, dtype=a.dtype)
-    for x, at in (first, *elements):
+    for x, at in (map(named, element) for element in elements):
         a = _marked_insert(a, op.SequenceAt(a, at) + x, at, _ADDED)
     return a
 

@@ -1,9 +1,12 @@
 """Reading a tensor or a sequence piece by piece: the gradient is right, and its whole is built only once."""
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.derivatives.running import derivative, results, second_differences
+from engine.errors import Refused
+from engine.formats import encode
+from tests.derivatives.running import derivative, differences, results, second_differences, slopes
 from tests.support.gradients import assert_close, autodiff, check_gradients, parse, run_pair
 
 RNG = np.random.default_rng(0)
@@ -107,6 +110,23 @@ def test_a_tensor_that_is_only_handed_on_is_as_good_as_captured(read, trips):
     assert len(loop.output) <= 4  # Only the state and the iteration number are recorded.
 
 
+@pytest.mark.parametrize("hands_gradient_on", [False, True])
+def test_the_entry_of_such_a_body_can_be_posted_back(hands_gradient_on, monkeypatch):
+    """Release 0.1 wrote entries that hand the tensor's gradient on from trip to trip."""
+    with monkeypatch.context() as patched:
+        for module in ("vjp", "loops") * hands_gradient_on:
+            patched.setattr(f"engine.autodiff.{module}.invariants", lambda *_: [])
+        reply = autodiff(HANDING_ON.replace("READ", "u"))
+    entries = {
+        key: entry | {"bwdGraph": encode(entry["bwdGraph"], "onnx")}
+        for key, entry in reply["calledGraphsGradInfo"].items()
+    }
+    given = feeds(5, (5, 2, 3))
+    check_gradients(
+        reply["fwdGraph"], given, ["SafeAddFwdOutputs"], gradsProvided=["y", "same"], calledGraphsGradInfo=entries
+    )
+
+
 def test_half_precision():
     given = feeds(5, (5, 2, 3))
     halves = given | {name: given[name].astype(np.float16) for name in "xh"}
@@ -143,13 +163,42 @@ def test_reading_every_element_builds_one_sequence(split):
     assert len(built) == 1
 
 
+@pytest.mark.parametrize("trips", [0, 5])
+@pytest.mark.parametrize("lengths", [[1, 2, 0, 3, 2], [0, 0, 0, 8, 0]], ids=["padded", "too uneven to pad"])
 @pytest.mark.parametrize("other", ["Identity(u)", "SequenceAt(q, one)"])
-def test_a_loop_over_a_ragged_sequence(other):
-    before = "lengths = Constant<value_ints=[1,2,1,3,1]>()  q = SplitToSequence(x, lengths)"
+def test_a_loop_over_a_ragged_sequence(other, lengths, trips):
+    before = f"lengths = Constant<value_ints={lengths}>()  q = SplitToSequence(x, lengths)"
     reads = f"u = SequenceAt(q, at)  v = {other}  e = Concat<axis=0>(u, v)  r = ReduceSum<keepdims=0>(e, first)"
-    model = looping(reads, before=before)
-    reply = check_gradients(model, feeds(5, (8, 2, 3)), ["SafeAddFwdOutputs"])
-    assert "Loop" not in in_loops(reply["bwdGraph"].graph)
+    model, given = looping(reads, before=before), feeds(trips, (8, 2, 3))
+    reply = check_gradients(model, given, ["SafeAddFwdOutputs", "RecomputeMinimal"])
+    [choice] = [node for node in reply["bwdGraph"].graph.node if node.op_type == "If"]
+    padding, summing = (onnx.helper.get_node_attr_value(choice, name) for name in ("then_branch", "else_branch"))
+    assert not {"SequenceInsert", "ScatterElements"}.intersection(in_loops(padding))
+    assert "Loop" not in in_loops(summing)
+    direction = {"x": given["x"]}
+    [tangent] = results(derivative(model, "jvp", wrt=["x"]), given, direction)
+    assert_close({"y": tangent}, slopes(parse(model), given, direction, 1e-6), 1e-5)
+
+
+@pytest.mark.parametrize("target", ["onnx", "static"])
+def test_a_loop_over_chunks_of_which_the_last_is_short(target):
+    reads = "u = SequenceAt(q, i)  r = ReduceSum<keepdims=0>(u, first)"
+    model = looping(reads, before="n = Constant<value_int=3>()  q = SplitToSequence(x, n)")
+    model, given = parse(model.replace("int64 n, ", "")), feeds(3, (8, 2, 3))
+    del given["n"]
+    [jacobian] = results(derivative(model, "jacobian", wrt=["x"], target=target, dims={"T": 8, "K": 5}), given)
+    assert_close({"x": jacobian}, {"x": differences(model, given, "y", "x")}, 1e-6)
+
+
+def test_a_scan_over_a_ragged_sequence():
+    model = """g (double[2,T] x, int64[K] lengths, double[2,1] h) => (double[2,1] y)
+      <int64[1] one = {1}, int64[4] order = {1, -1, 0, 1}> {
+      q = SplitToSequence<axis=1>(x, lengths)
+      y = Scan(h, order) <num_scan_inputs=1, body = b (double[2,1] s, int64 at) => (double[2,1] t) {
+        e = SequenceAt(q, at)  z = Sin(e)  r = ReduceSum(z, one)  m = Mul(r, s)  t = Sin(m) }> }"""
+    check_gradients(model, {"x": RNG.normal(size=(2, 6)), "lengths": np.array([1, 3, 2]), "h": np.ones((2, 1))})
+    with pytest.raises(Refused, match="carry the gradient of a sequence"):
+        autodiff(model.replace("SequenceAt(q, at)", "ConcatFromSequence<axis=1>(q)"))
 
 
 def test_a_slice_of_any_length_is_summed():
