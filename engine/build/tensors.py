@@ -1,6 +1,7 @@
 """The operations that most rules need. Each adds no node where none is called for, and hides opset differences."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from engine.build.builder import current, number_attributes
 from engine.build.sizes import size_vector
@@ -264,6 +265,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def split(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
+    if portable() and x.type.shape and Sym in map(type, sizes):  # tract splits only by constants.
+        return [narrow(x, axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes)]
     return [x] if len(sizes) == 1 else several("Split", len(sizes), x, sizes, axis=axis)
 
 

@@ -13,9 +13,9 @@ from engine.build.sizes import size_vector
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, make_attributes, shared_attributes
 from engine.ir.definitions import ELEMENTWISE, REARRANGING
-from engine.ir.dims import Dim, Sym
+from engine.ir.dims import Dim, Sym, is_natural
 from engine.ir.graph import Node
-from engine.ir.types import BOOL, FLOATS, INT64, Shape, Type, is_small, type_of_tensor
+from engine.ir.types import BOOL, FLOATS, INT32, INT64, Shape, Type, is_small, type_of_tensor
 
 Operand: TypeAlias = "Value | float | Dim"
 """A number or a symbolic size takes the element type of the tensor that it is combined with."""
@@ -69,6 +69,8 @@ class Value:
         return self if other == 0 else _binary("Sub", self, other)
 
     def __mul__(self, other: Operand) -> Value:
+        if isinstance(other, Sym) and self.dtype == INT64 and self.type.value is None:
+            other = as_number(other)
         return self if other == 1 else _binary("Mul", self, other)
 
     def __truediv__(self, other: Operand) -> Value:
@@ -152,6 +154,13 @@ def scalar(number: float | Dim, dtype: int) -> Value:
     static_type = Type(dtype, (), (exact,))
     made = builder.scalars[number, dtype] = Value(builder.constant(static_type), static_type)
     return made
+
+
+def as_number(size: Dim) -> Value:
+    """An int64 scalar that tract can multiply or clip by. It keeps a bare size symbolic, and then cannot."""
+    if isinstance(size, int) or not current().model.portable:
+        return scalar(size, INT64)
+    return op.Abs(scalar(size, INT64)) if is_natural(size) else scalar(size, INT32).cast(INT64)
 
 
 def vector(dims: Sequence[Dim]) -> Value:

@@ -290,4 +290,7 @@ def substitute(dim: Dim, bound: dict[Sym, Dim], free: Callable[[Atom], Dim]) -> 
 
 def if_large(dim: Dim) -> int:
     """What `dim` is if every free size is large: enough to order sizes by, where a wrong guess costs only time."""
-    return dim if isinstance(dim, int) else cast(int, substitute(dim, {}, lambda _: 2**20))
+    try:
+        return dim if isinstance(dim, int) else cast(int, substitute(dim, {}, lambda _: 2**20))
+    except ZeroDivisionError:  # It divides by a difference or a ratio of two sizes.
+        return 2**20

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.build.tensors import concat, expand, reduce_sum, reshape, shape_of, zeros_like
-from engine.build.value import Value, named, op, scalar, several, vector
+from engine.build.tensors import concat, expand, reduce_sum, reshape, shape_of, split, zeros_like
+from engine.build.value import Value, named, op, scalar, several
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import CAUSAL, DROPPING, EVERY, LAYOUT, MIXING, MOVING, PICKING, REPEATING, Ties
 from engine.ir.dims import broadcast, divide
@@ -118,9 +118,8 @@ def concatenated(g: Value, y: Value, *parts: Value, axis: int) -> Gradients:
     if len(parts) == 1:
         return [g]
     if all(part.type.shape is not None for part in parts):
-        lengths = vector([part.shape[axis] for part in parts])
-    else:
-        lengths = concat([op.Gather(shape_of(part), [axis]) for part in parts], 0)
+        return split(g, [part.shape[axis] for part in parts], axis)
+    lengths = concat([op.Gather(shape_of(part), [axis]) for part in parts], 0)
     return several("Split", len(parts), g, lengths, axis=axis)
 
 

@@ -21,7 +21,7 @@ from engine.build.tensors import (
     shape_of,
     widened,
 )
-from engine.build.value import Value, in_forward, op, output_of, scalar
+from engine.build.value import Value, as_number, in_forward, op, output_of, scalar
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import DROPPING, KEEPS_SIGN, LINEAR, NEVER_NEGATIVE, RESAMPLING
@@ -121,7 +121,7 @@ def _taps_inside(window: Window, axis: int, rank: int) -> Value:
     if step > 1:
         early, late = op.Max(-read, 0), op.Max(read - last, 0)
         read += ((early + (step - 1)) / step - (late + (step - 1)) / step) * step
-    return op.Min(op.Max(read, 0), last)
+    return op.Min(op.Max(read, 0), as_number(last))
 
 
 @rule("GlobalMaxPool", RESAMPLING, result=global_pool_type, batching=by_row(0))

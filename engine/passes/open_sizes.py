@@ -105,8 +105,12 @@ def _is_readable(size: Dim) -> bool:
 
 
 def _is_beyond_tract(model: Model) -> bool:
-    """It refuses such a model itself, so a copy would be wasted."""
+    """It refuses a model with unread sizes of its own, with these operators, or with an Expand to fed sizes."""
     posted = [model.main.types[name] for name in model.posted_inputs if name in model.main.types]
     if not all(_is_readable(size) for static_type in posted for size in _open_sizes(static_type)):
         return True
-    return any(nodes_with({"Loop", "Unique", "Compress"}, graph.nodes) for graph in model.main.family())
+    return any(
+        node.op != "Expand" or None in (graph.types[node.inputs[1]].value or [None])
+        for graph in model.main.family()
+        for node in nodes_with({"Compress", "Expand", "Loop", "Unique"}, graph.nodes)
+    )

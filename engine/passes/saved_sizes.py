@@ -12,7 +12,7 @@ from engine.build.tensors import full, reshape
 from engine.build.value import vector
 from engine.errors import CannotDifferentiate
 from engine.ir.backward import Backward, Connection
-from engine.ir.dims import Sym, atoms, is_named, of_atom
+from engine.ir.dims import Atom, Dim, Sym, atoms, is_named, of_atom
 from engine.ir.graph import Graph, Node, outputs_of
 from engine.ir.model import Model
 from engine.ir.pair import Pair
@@ -35,7 +35,7 @@ def pass_sizes_as_shapes(pair: Pair) -> Pair:
     types = {name: plain for name, static_type in types.items() if (plain := reliable.get(static_type))}
     given = {size for static_type in reliable for size in static_type.shape or ()}
     wanted = [size for fwd_id in lists.values() for size in forward.types[fwd_id].value or () if size not in given]
-    parts = dict.fromkeys(of_atom(atom) for size in wanted for atom in atoms(size))
+    parts = dict.fromkeys(of_atom(atom) for size in wanted for atom in _parts(size))
     missing = [size for size in parts if size not in given]
 
     passed = set(lists.values())
@@ -57,7 +57,16 @@ def pass_sizes_as_shapes(pair: Pair) -> Pair:
 def _holds_sizes(static_type: Type) -> bool:
     if static_type.dtype != INT64 or static_type.container or not static_type.value or None in static_type.value:
         return False
-    return all(atom.natural for size in static_type.value for atom in atoms(size))
+    return all(atom.natural for size in static_type.value for atom in _parts(size))
+
+
+def _parts(size: Dim) -> list[Atom]:
+    """What to work a size out from. A part that may be negative cannot be a length, so its own parts are taken."""
+    return [
+        part
+        for atom in atoms(size)
+        for part in ([atom] if atom.natural or not atom.args else [x for arg in atom.args for x in _parts(arg)])
+    ]
 
 
 def _add_carriers(model: Model, forward: Graph, sizes: list[Sym]) -> list[str]:

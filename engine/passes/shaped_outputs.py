@@ -21,7 +21,7 @@ def shaped_outputs(model: Model, graph: Graph) -> Graph:
             result = graph.types[name := node.outputs[0]]
             if node.op == "Identity" and 0 in sizes(result):
                 editor.replace(node, full(sizes(result), 0, result.dtype))
-            elif name in read_outputs and (node.op == "Gemm" or node.op in ELEMENTWISE):
+            elif name in read_outputs and (node.op in ("Gemm", "Reshape") or node.op in ELEMENTWISE):
                 sums[name] = editor.emit(node.op, node.inputs, node.attributes, 1, [result]).outputs[0]
                 editor.replace(node, op.Reshape(named(sums[name]), sizes(result)))
             else:

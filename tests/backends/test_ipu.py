@@ -16,7 +16,7 @@ from tests.training.runs import FIXTURES, RUNS, at_fixed_sizes, compile_step, di
 
 EXPORTS = Path(__file__).parents[1] / "models" / "exports"
 REFUSED = """
-    Col2Im Compress CumProd DequantizeLinear-6 Det GlobalLpPool Hardmax LpPool MaxUnpool Range-1
+    Col2Im CumProd DequantizeLinear-6 Det GlobalLpPool Hardmax LpPool MaxUnpool Range-1
     Resize-6 Resize-7 Resize-13 Resize-15 Resize-22 Resize-23 Resize-24 TensorScatter Unique
     com.microsoft::MatMulNBits-1 com.microsoft::MatMulNBits-2
     com.microsoft::MatMulNBits-3 com.microsoft::MatMulNBits-4 com.microsoft::MatMulNBits-5 com.microsoft::MatMulNBits-7

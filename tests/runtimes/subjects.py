@@ -82,12 +82,11 @@ def _rule(case, variant, answers):
     else:
         model, feeds = case.build(variant)
     sample = Sample(feeds, sample.seeds, sample.gradients)
-    return Subject(
-        model, sample, case.tolerance, 1.0, {"allowUnused": True, **case.options}, variant in ("run-time", "rankless")
-    )
+    may_be_open = variant in ("run-time", "rankless") or case.op in ("Range", "Unique")
+    return Subject(model, sample, case.tolerance, 1.0, {"allowUnused": True, **case.options}, may_be_open)
 
 
-def _trap(text, shapes):
+def trap(text, shapes):
     model, rng = parse(text), np.random.default_rng(0)
     feeds = {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
     sample = _by_differences(model, feeds, [name for name in feeds if not name.startswith("frozen")])
@@ -103,7 +102,7 @@ def all_subjects():
         for path in paths
         if path.stem not in WITHOUT_ANSWERS and path.with_suffix(".npz").exists()
     }
-    subjects |= {f"trap/{name}": partial(_trap, *trap) for name, trap in TRAPS.items()}
+    subjects |= {f"trap/{name}": partial(trap, *given) for name, given in TRAPS.items()}
     subjects |= {f"report/{case['name']}": partial(_report, case) for case in REPORTS}
     subjects |= {f"numerics/{name}": partial(_report, case) for name, case in NUMERICS.items()}
     for name, case in all_cases().items():

@@ -7,7 +7,7 @@ import pytest
 from tests.runtimes.known import known_fault
 from tests.runtimes.matrix import FORMS, NOT_JUDGED, RIGHT, Trial
 from tests.runtimes.runtime import RunFailed, Runtime, is_installed
-from tests.runtimes.subjects import all_subjects
+from tests.runtimes.subjects import all_subjects, trap
 from tests.support.gradients import parse
 
 SUBJECTS = all_subjects()
@@ -18,7 +18,12 @@ ON_TRACT = [
     sampling/Resize-7/dynamic sampling/Resize-23/dynamic selections/TopK-1/run-time windows/GlobalMaxPool-1/dynamic
     quantization/com.microsoft::MatMulNBits-1/weights""".split()
 ]
-ON_MNN = ["trap/empty_weight", "rule/selections/ReverseSequence-1/run-time", "rule/sampling/RoiAlign-1/run-time"]
+ON_MNN = [
+    "trap/empty_weight",
+    "trap/saved_after_a_shuffle",
+    "rule/selections/ReverseSequence-1/run-time",
+    "rule/sampling/RoiAlign-1/run-time",
+]
 SLICE = {
     ("onnx", "openvino"): [*TRAPS, "export/t5_dynamo", "export/merged_gpt2_cached", "numerics/top_zero"],
     ("onnx", "tract"): [*TRAPS, "export/bert_dynamo", "export/convnext_dynamo", *ON_TRACT],
@@ -85,3 +90,19 @@ def test_a_runtime_goes_on_after_a_refusal_and_after_a_crash(runtimes):
     runtime.process.kill()
     runtime.process.wait()
     assert runtime(parse("g () => (float y) { y = Constant<value_float=2.0>() }"), {}) == {"y": 2}
+
+
+@pytest.mark.parametrize(
+    ("node", "shapes"),
+    [
+        ("y = MatMul(x, z)", {"x": (2, 1, 2, 3), "z": (2, 3, 2)}),
+        ("y = MatMul(x, z)", {"x": (3,), "z": (3,)}),
+        ("less = Less(x, z) y = Where(less, x, z)", {"x": (6, 1), "z": (5,)}),
+        ("less = Less(x, z) y = Where(less, x, z)", {"x": (5, 4), "z": (5, 1)}),
+    ],
+)
+def test_static_mends_what_mnn_gets_wrong_in_any_graph(runtimes, node, shapes):
+    inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
+    trial = Trial(trap(f"g ({inputs}) => (float[] y) {{ {node} }}", shapes), "static")
+    trial.forward_is_right = lambda runtime: True
+    assert trial.verdict(runtimes("mnn"), "joint") == RIGHT

@@ -65,6 +65,24 @@ TRAPS = {
         "g (float[n,m,k] x, float[l,2] z) => (float[n,m,2] y) { y = MatMul(x, z) }",
         {"x": (2, 2, 3), "z": (3, 2)},
     ),
+    "image_of_open_sizes": (
+        """g (float[n,1,h,v] x, float[2,1,3,3] w) => (float[n,2,?,?] y) { c = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w)
+            y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(c) }""",
+        {"x": (2, 1, 7, 6), "w": (2, 1, 3, 3)},
+    ),
+    "strided_signal": (
+        """g (float[n,1,t] x, float[2,1,3] w, float[2,2,3] w2) => (float[n,2,?] y) {
+            c = Conv<strides=[2]>(x, w) h = Tanh(c) y = Conv<strides=[2], pads=[1,1]>(h, w2) }""",
+        {"x": (2, 1, 12), "w": (2, 1, 3), "w2": (2, 2, 3)},
+    ),
+    "joined_open_sizes": (
+        "g (float[p,3] x, float[m,3] z) => (float[?,3] y) { c = Concat<axis=0>(x, z) y = Sin(c) }",
+        {"x": (2, 3), "z": (3, 3)},
+    ),
+    "saved_after_a_shuffle": (
+        "g (float[2,4,2,3] x) => (float[2,1,4,6] y) { h = DepthToSpace<blocksize=2>(x) y = Sin(h) }",
+        {"x": (2, 4, 2, 3)},
+    ),
     "padded_with_a_weight": (
         """g (float[n,3] x, float w) => (float[?,5] y) <int64[4] pads={1,0,0,2}> { h = Pad(x, pads, w) y = Sin(h) }""",
         {"x": (2, 3), "w": ()},

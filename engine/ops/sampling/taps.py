@@ -10,14 +10,13 @@ from engine.build.tensors import (
     indicator,
     move_axis,
     only_where,
-    portable,
     reduce_sum,
     reshape,
     scatter_add,
 )
-from engine.build.value import Value, op, scalar, vector
+from engine.build.value import Value, as_number, op, vector
 from engine.ir.dims import Dim, product
-from engine.ir.types import INT32, INT64
+from engine.ir.types import INT64
 from engine.ops.indexing.adjoints import along
 
 
@@ -28,9 +27,7 @@ class Taps(NamedTuple):
     weights: Value
 
     def repeating_edges(self, size: Dim) -> "Taps":
-        # tract keeps a size symbolic, and cannot clip by it, until it has been another type.
-        last = size - 1 if isinstance(size, int) or not portable() else scalar(size - 1, INT32).cast(INT64)
-        return Taps(op.Clip(self.indices, 0, last), self.weights)
+        return Taps(op.Clip(self.indices, 0, as_number(size - 1)), self.weights)
 
     def zero_outside(self, size: Dim) -> "Taps":
         inside = self.repeating_edges(size).indices

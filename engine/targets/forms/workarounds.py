@@ -55,11 +55,22 @@ def equal(call: Call, a: Value, b: Value) -> Value | None:
     return (a <= b) & (a >= b) if a.dtype in FLOATS else None
 
 
+@WORKAROUNDS.of("Less LessOrEqual Greater GreaterOrEqual")
+def compare(call: Call, a: Value, b: Value) -> Value | None:
+    """MNN misorders two negative floats in Less, and in the others where it has to broadcast both operands."""
+    if a.dtype not in FLOATS:
+        return None
+    if call.op == "Less":
+        return b > a
+    is_crossed = max(prod(sizes(a)), prod(sizes(b))) < prod(call.shape)
+    return getattr(op, call.op)(op.Expand(a, call.shape), b) if is_crossed else None
+
+
 @WORKAROUNDS.of("Where")
 def choose(call: Call, condition: Value, a: Value, b: Value) -> Value | list[Value]:
     """MNN forgets to broadcast the second choice if the first needs none, and reads past its end."""
     if 1 < prod(sizes(b)) < prod(sizes(a)) == prod(call.shape):
-        b = op.Expand(b, call.shape)
+        condition, a, b = ~condition, b, a
     return where(call, condition, a, b)
 
 
@@ -79,8 +90,12 @@ def gemm(call: Call, a: Value, *others: Value | None) -> Value | None:
 
 @WORKAROUNDS.of("MatMul")
 def matmul(call: Call, a: Value, b: Value) -> Value | None:
-    """MNN overruns a buffer on the product of two vectors."""
-    return reshape(reshape(a, (1, *sizes(a))) @ reshape(b, (*sizes(b), 1)), ()) if a.rank == b.rank == 1 else None
+    """MNN overruns a buffer on the product of two vectors, and broadcasts neither of two equally large batches."""
+    if a.rank == b.rank == 1:
+        return reshape(reshape(a, (1, *sizes(a))) @ reshape(b, (*sizes(b), 1)), ())
+    if prod(sizes(a)[:-2]) == prod(sizes(b)[:-2]) < prod(batch := call.shape[:-2]):
+        return op.Expand(a, (*batch, *sizes(a)[-2:])) @ b
+    return None
 
 
 @WORKAROUNDS.of("Conv")
