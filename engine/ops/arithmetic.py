@@ -119,11 +119,16 @@ def div(g: Value, y: Value, a: Value, b: Value) -> Gradients:
     return lambda: g / b, lambda: -(g / b * y)
 
 
-def _modulo(a: Dim, b: Dim) -> Dim | None:
-    return a - divide(a, b) * b if b != 0 and is_natural(a) and is_natural(b) else None
+def _mod_elements(attributes: Attributes, result: Type, *operands: Type) -> Elements:
+    def modulo(a: Dim, b: Dim) -> Dim | None:
+        if isinstance(a, int) and isinstance(b, int) and b and not attributes.get("fmod"):
+            return a % b  # `torch.roll` gives a negative one.
+        return a - divide(a, b) * b if b != 0 and is_natural(a) and is_natural(b) else None
+
+    return on_integers(modulo)(attributes, result, *operands)
 
 
-@rule("Mod", ELEMENTWISE, wrt=EVERY, elements=on_integers(_modulo))
+@rule("Mod", ELEMENTWISE, wrt=EVERY, elements=_mod_elements)
 def mod(g: Value, y: Value, a: Value, b: Value) -> Gradients:
     return g, lambda: -g * op.Round((a - y) / b)
 

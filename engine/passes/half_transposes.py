@@ -32,13 +32,13 @@ def shield_half_transposes(model: Model, root: Graph) -> Graph:
 
 
 def _exposed(graph: Graph) -> set[str]:
-    """The results of such Transposes, and casts of those, that have had 16 bits."""
+    """The results of such Transposes, also cast or transposed again, that have had 16 bits."""
     was_half: dict[str, bool] = {}
     for node in graph.nodes:
-        moves_first = node.op == "Transpose" and len(perm := node.attributes.get("perm", ())) > 2 and perm[0] == 1
-        if moves_first or (node.op in COPYING and node.inputs[0] in was_half):
-            (name,), before = node.outputs[:1], not moves_first and was_half[node.inputs[0]]
-            was_half[name] = before or graph.types[name].dtype in HALVES
+        moves_first = node.op == "Transpose" and len(perm := node.attributes.get("perm", ())) > 2 and perm[0] != 0
+        if moves_first or ((node.op in COPYING or node.op == "Transpose") and node.inputs[0] in was_half):
+            name = node.outputs[0]
+            was_half[name] = was_half.get(node.inputs[0], False) or graph.types[name].dtype in HALVES
     return {name for name, is_half in was_half.items() if is_half and graph.types[name].shape}
 
 

@@ -13,29 +13,30 @@ def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
 
 
-def joint_gradient(model, x, seed, **options):
+def joint_gradient(model, feeds, seed, **options):
     joint = autodiff(model, gradsRequired=["x"], include=["jointGraph"], **options)["jointGraph"]
-    return run(joint, {"x": x, "Gradient___y": seed})["Gradient___x"]
+    return run(joint, feeds | {"Gradient___y": seed})["Gradient___x"]
 
 
-@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "static"])
-def test_a_time_major_product_in_float16(target):
-    x, w, seed = normal(2, 3, 4), normal(4, 5), normal(3, 2, 5)
-    text = "g (float[2,3,4] x) => (float[3,2,5] y) { t = Transpose <perm = [1, 0, 2]> (x)  y = MatMul(t, w) }"
-    gradient = joint_gradient(with_weights(text, w=w), x, seed, precision="float16", target=target)
-    np.testing.assert_allclose(gradient, (seed @ w.T).transpose(1, 0, 2), atol=0.02)
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+def test_a_recurrent_layer_in_float16_behind_a_transpose(target):
+    text = """g ({0}[T,3,2] x) => ({0}[3,1,T,2] y) {{
+      t = Transpose <perm = [1, 0, 2]> (x)  y = RNN <hidden_size = 2> (t, w, r) }}"""
+    x, seed, w, r = normal(2, 3, 2), normal(3, 1, 2, 2), normal(1, 2, 2), normal(1, 2, 2)
+    expected = finite_differences(with_weights(text.format("float"), w=w, r=r), {"x": x}, {"y": seed}, ["x"])
+    halves = with_weights(text.format("float16"), w=w.astype(np.float16), r=r.astype(np.float16))
+    gradient = joint_gradient(halves, {"x": x.astype(np.float16)}, seed.astype(np.float16), target=target)
+    np.testing.assert_allclose(gradient, expected["x"], atol=0.03)
 
 
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
 def test_a_recurrent_layer_behind_a_dequantized_weight(target):
-    text = """g (float[T,1,2] x) => (float[T,1,1,2] y) {
-      w = DequantizeLinear(codes, scale, zero)  r = DequantizeLinear(others, scale, zero)
-      y = RNN <hidden_size = 2> (x, w, r) }"""
-    codes, others = RNG.integers(-9, 9, (2, 1, 2, 2)).astype(np.int8)
-    model = with_weights(text, codes=codes, others=others, scale=np.float32(0.1), zero=np.int8(0))
-    x, seed = normal(3, 1, 2), normal(3, 1, 1, 2)
-    expected = finite_differences(model, {"x": x}, {"y": seed}, ["x"])
-    assert_close({"x": joint_gradient(model, x, seed, target=target)}, expected, 1e-2)
+    text = """g (float[T,1,2] x, float[1,2,2] r) => (float[T,1,1,2] y) {
+      q = QuantizeLinear(r, scale, zero)  d = DequantizeLinear(q, scale, zero)  y = RNN <hidden_size = 2> (x, w, d) }"""
+    model = with_weights(text, w=normal(1, 2, 2), scale=np.float32(0.1), zero=np.int8(0))
+    feeds, seed = {"x": normal(3, 1, 2), "r": normal(1, 2, 2)}, normal(3, 1, 1, 2)
+    expected = finite_differences(model, feeds, {"y": seed}, ["x"])
+    assert_close({"x": joint_gradient(model, feeds, seed, target=target)}, expected, 1e-2)
 
 
 def test_resizing_a_quantized_tensor_has_the_gradient_of_resizing_floats():
