@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.cost.memory import Memory, resident_peak
 from engine.cost.profile import profile
-from engine.cost.sizes import Sizer, size_in_bytes
+from engine.cost.sizes import size_in_bytes
 from engine.cost.step import StepCost
 from engine.ir.backward import Backward
 from engine.ir.graph import Graph
@@ -28,7 +28,7 @@ class SingleGraph(NamedTuple):
     def memory(self, step: StepCost) -> Memory:
         """`step` is the cost of the pair that the graph was made of."""
         flat = Inlined(self.graph).graph
-        found = profile(flat, Sizer(self.model.inference, step.dimensions.bound))
+        found = profile(flat, step.sizer.nested())
         peak = resident_peak(found.lives(flat, self.results), barriers=True) + step.bytes_of(step.pair.provided)
         given = sum(size_in_bytes(found.types[name]) for name in {*flat.inputs, *flat.initializers})
         total = resident_peak(found.lives(flat), barriers=True) + given

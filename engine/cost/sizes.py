@@ -142,6 +142,10 @@ class Sizer:
         """For a branch or body, whose sizes hold only within it."""
         return Sizer(self.inference, self._bound, self.guessed)
 
+    def knows(self, declared: Type) -> bool:
+        """Whether it has a number for each size."""
+        return None not in (self._with_numbers(declared).shape or ())
+
     def types_in(self, graph: Graph, given: Mapping[str, Type]) -> dict[str, Type]:
         """`given` are the types of some of the inputs, as numbers."""
         for name, static_type in given.items():

@@ -19,7 +19,8 @@ class StepCost:
         self.pair = pair
         self.flat_forward, self.flat_backward = Inlined(pair.forward), Inlined(pair.graph)
         self.dimensions = Dimensions(pair.forward, dims)
-        sizer = Sizer(model.inference, self.dimensions.bound)
+        self.sizer = sizer = Sizer(model.inference, self.dimensions.bound)
+        """It knows the sizes that only the forward graph settles, such as a seed's."""
         self.forward = profile(self.flat_forward.graph, sizer)
         self.guessed = list(sizer.guessed)
         """The forward tensors and loops whose sizes depend on data."""

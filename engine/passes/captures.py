@@ -1,15 +1,11 @@
-"""Changes how a branch or a body reads tensors from outside, where a runtime fails on the plain way."""
+"""Changes how a branch or a body reads tensors from outside, where OpenVINO refuses the plain way."""
 
-from collections.abc import Container
 from dataclasses import replace
-from functools import partial
 
 from engine.build.editor import Editor, rewrite
-from engine.build.value import Operator, Value, named, op
-from engine.ir.definitions import DEQUANTIZING, PICKING
+from engine.build.value import Value, named, op
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
-from engine.ir.types import FLOATS
 
 
 def carry_scan_captures(model: Model, root: Graph) -> Graph:
@@ -59,33 +55,10 @@ def capture_no_outputs(model: Model, root: Graph) -> Graph:
     def applies(node: Node, graph: Graph) -> bool:
         return graph is root and node.proto is None and not outputs.isdisjoint(node.inputs[len(node.own_inputs) :])
 
+    def with_copies(editor: Editor, node: Node) -> list[Value]:
+        inputs = tuple(op.Identity(named(name)).name if name in outputs else name for name in node.inputs)
+        copy = editor.append(replace(node, inputs=inputs, outputs=()), editor.graph.types_of(node.outputs))
+        return list(map(named, copy.outputs))
+
     outputs = set(root.outputs)
-    return rewrite(model, root, applies, partial(_with_copies, outputs, op.Identity))
-
-
-def capture_nothing_dequantized(model: Model, root: Graph) -> Graph:
-    """ONNX Runtime moves a DequantizeLinear past reshapes and slices, and crashes if a branch or body reads those.
-
-    So it reads a Sum of one term, which no optimizer drops.
-    """
-    if not root.called():
-        return root
-    dequantized, moved = set[str](), set[str]()
-    for graph in root.family():
-        for node in graph.nodes:
-            if node.op in DEQUANTIZING:
-                dequantized.update(node.outputs)
-            elif node.op in PICKING and (node.inputs[0] in dequantized or node.inputs[0] in moved):
-                moved.update(name for name in node.outputs if graph.types[name].dtype in FLOATS)
-
-    def applies(node: Node, graph: Graph) -> bool:
-        return bool(node.graphs) and not moved.isdisjoint(node.inputs[len(node.own_inputs) :])
-
-    return rewrite(model, root, applies, partial(_with_copies, moved, op.Sum)) if moved else root
-
-
-def _with_copies(names: Container[str], copy: Operator, editor: Editor, node: Node) -> list[Value]:
-    own = node.own_inputs
-    inputs = (*own, *(copy(named(name)).name if name in names else name for name in node.inputs[len(own) :]))
-    changed = editor.append(replace(node, inputs=inputs, outputs=()), editor.graph.types_of(node.outputs))
-    return list(map(named, changed.outputs))
+    return rewrite(model, root, applies, with_copies)

@@ -35,7 +35,7 @@ def at_fixed_sizes(model: Model, graph: Graph, forward: Graph, dims: Mapping[str
     dimensions.require("Phases need")
     flat, bound = Inlined(graph).graph, dict(dimensions.bound)
     sizer = Sizer(model.inference, bound)
-    if any(_atoms_in(_with_sizes(flat.types[name], bound)) for name in flat.inputs):
+    if not all(map(sizer.knows, flat.types_of(flat.inputs))):
         first = Inlined(forward).graph
         for name, found in _certain_types(first, sizer.types_in(first, {}), sizer.guessed, bound).items():
             pairs = zip(first.types[name].shape or (), found.shape or ())

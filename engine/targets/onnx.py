@@ -2,7 +2,8 @@
 
 from engine.ir.graph import Graph
 from engine.ir.model import Model
-from engine.passes.captures import capture_no_outputs, capture_nothing_dequantized, carry_scan_captures
+from engine.passes.captures import capture_no_outputs, carry_scan_captures
+from engine.passes.dequantized_views import shield_dequantized
 from engine.passes.fed_parameters import rewrite_fed_parameters
 from engine.passes.half_transposes import shield_half_transposes
 from engine.passes.merged_branches import merge_branches
@@ -13,13 +14,12 @@ from engine.targets.target import Target
 
 
 def _mend_control_flow(model: Model, graph: Graph) -> Graph:
-    passes = merge_branches, copy_scan_states, carry_scan_captures, capture_no_outputs, capture_nothing_dequantized
-    for run in passes if graph.called() else ():
+    for run in (merge_branches, copy_scan_states, carry_scan_captures, capture_no_outputs) if graph.called() else ():
         graph = run(model, graph)
     return graph
 
 
 TARGET = Target(
     passes=[unshare_weights, _mend_control_flow, rewrite_fed_parameters, reshape_for_flatten, shield_half_transposes],
-    last=explain_input_sizes,
+    last=[shield_dequantized, explain_input_sizes],
 )

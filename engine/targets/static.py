@@ -1,6 +1,7 @@
 """`static`: every size is fixed, and none is computed at run time. The model's opset and types stay."""
 
 from engine.ir.definitions import DEQUANTIZING, ROUNDING
+from engine.passes.dequantized_views import shield_dequantized
 from engine.passes.fed_parameters import rewrite_fed_parameters
 from engine.passes.half_transposes import shield_half_transposes
 from engine.passes.shaped_outputs import shaped_outputs
@@ -22,6 +23,6 @@ FORMS = {name: form for name, form in PLAIN.items() if name not in OPERATORS} | 
 
 TARGET = Target(
     Dialect("fixed sizes", FORMS, OPERATORS),
-    passes=[rewrite_fed_parameters, unshare_weights, shield_half_transposes, shaped_outputs],
+    passes=[rewrite_fed_parameters, unshare_weights, shield_half_transposes, shield_dequantized, shaped_outputs],
     barriers=False,
 )

@@ -25,8 +25,8 @@ class Target:
     """Run on each graph as it is written, so they see a joint graph or a step whole."""
     speedups: Sequence[Pass] = ()
     """Passes that spend memory to save time. Phases, which are cut to a limit beforehand, go without them."""
-    last: Pass | None = None
-    """Run after scheduling, which needs the sizes under their own names."""
+    last: Sequence[Pass] = ()
+    """Run after scheduling, which adds views, and needs the sizes under their own names."""
     barriers: bool = True
     """Whether nodes may be added whose only purpose is to hold a runtime to an order."""
     portable: bool = True
@@ -64,6 +64,6 @@ class Target:
             result = run(model, result)
         if self.barriers and dims is not None:
             result = (schedule_forward if is_forward else schedule)(model, result, dims)
-        if self.last and dims is not None:
-            result = self.last(model, result)
+        for run in self.last if dims is not None else ():
+            result = run(model, result)
         return model.with_main(result) if result is not graph and graph is model.main else model, result

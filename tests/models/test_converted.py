@@ -68,3 +68,14 @@ def test_an_adapter_stays_beside_a_float_weight_that_is_quantized_on_its_way():
     expected = x @ (np.round(weight * 2) / 2 + state["fc.lora_A"] @ state["fc.lora_B"])
     assert state["fc.lora_B"].any() and losses[-1] != losses[0]
     np.testing.assert_allclose(run(tuned(model, state), {"x": x}, optimize=False)["y"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "static"])
+def test_a_step_on_signed_activations_of_opset_21(target):
+    text = """g (float[2,3,2] x) => (float[2,3,2] y) {
+      q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = MatMul(d, w) }"""
+    x, w, wanted = normal(2, 3, 2), normal(2, 2), normal(2, 3, 2)
+    reply = compile_step(with_weights(text, w=w, s=np.float32(0.25), z=np.int8(0)), ["w"], target=target)
+    _, state = train(reply, [{"x": x, reply["targetInput"]: wanted}])
+    rows = np.round(x * 4).reshape(6, 2) / 4
+    np.testing.assert_allclose(state["w"], w - 0.1 * rows.T @ (rows @ w - wanted.reshape(6, 2)) / 6, atol=1e-5)

@@ -127,3 +127,17 @@ def test_awkward_graphs(name, rows):
     x = np.random.default_rng(0).random((5, 40)) * [[1], [-1], [1], [-1], [1]]
     reply = check(model, {"x": x}, [np.ones((rows, 40))], lambda least: least)
     assert len(reply["phases"]["steps"]) > 1
+
+
+ROLLED = """g (float[B,T] x) => (float[B,?] y) <int64[1] zero = {0}, int64[1] one = {1}, int64[1] back = {-1}> {
+  length = Shape <start = 1> (x)  cut = Mod(back, length)
+  head = Slice(x, zero, cut, one)  tail = Slice(x, cut, length, one)
+  rolled = Concat <axis = 1> (tail, head)  s = Sin(rolled)  y = Mul(s, x) }"""
+
+
+def test_a_seed_whose_size_only_numbers_settle():
+    compiled = partial(autodiff, ROLLED, dims={"B": 3, "T": 4}, include=["jointGraph", "report"])
+    x, limit = np.linspace(0, 2, 12, dtype=np.float32).reshape(3, 4), least_of(compiled)
+    phases = Phases(compiled(phases={"maxBytes": limit}), parse(ROLLED), limit)
+    expected = np.sin(np.roll(x, 1, 1)) + np.roll(np.cos(np.roll(x, 1, 1)) * x, -1, 1)
+    np.testing.assert_allclose(phases({"x": x, "Gradient___y": np.ones_like(x)})["Gradient___x"], expected, atol=1e-6)
