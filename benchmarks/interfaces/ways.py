@@ -1,11 +1,12 @@
 """The ways to ask for a job. Each gives the CPU time that gradstitch spends, so a client's own does not count."""
 
+import compileall
 import os
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,7 +21,7 @@ from engine.jobs.stages import collector_paused
 from service.jobs import new_context
 from service.settings import Settings
 from service.validation import validate
-from tests.servers import GRADSTITCH, Server, environment
+from tests.servers import GRADSTITCH, ROOT, Server, environment
 
 FORMATS = ("onnx", "json", "text")
 """The request and the reply are JSON, with graphs in that format."""
@@ -85,7 +86,15 @@ def _output(request: Request) -> Iterator[list[str]]:
         yield [] if request.job.command == "inspect" else ["--out", folder]
 
 
+@cache
+def _compile_sources() -> None:
+    """As installing does. Python may have been told not to keep its bytecode."""
+    for package in ("engine", "schemas", "service"):
+        compileall.compile_dir(ROOT / package, quiet=1)
+
+
 def command(*arguments: str | Path) -> float:
+    _compile_sources()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen([*GRADSTITCH, *arguments], env=environment(), text=True, **quiet) as process:
         errors = process.stderr.read()
