@@ -1,7 +1,5 @@
 """Time and memory on large models: `python -m benchmarks.large`. Needs Linux, curl and 8 GB of disk."""
 
-import base64
-import json
 import os
 import re
 import subprocess
@@ -92,9 +90,6 @@ def main() -> None:
             upload(f"1 GiB upload, `{options}`", *model, "-F", f"options={options}")
         for form in "application/zip", "multipart/form-data":
             upload(f"1 GiB upload, `Accept: {form}`", *model, "-H", f"Accept: {form}")
-        graph = {"format": "onnx", "data": base64.b64encode(inline.read_bytes()).decode()}
-        inline.write_text(json.dumps({"fwdGraph": graph, "weights": "inputs"}))
-        upload('1 GiB as base64 in JSON, `{"weights": "inputs"}`', "-X", "POST", "-T", str(inline))
 
 
 if __name__ == "__main__":

@@ -119,3 +119,15 @@ def test_adapters_and_a_new_head(model, tmp_path, server):
     adapter.Load(str(file))
     settings.add_active_adapter(adapter)
     np.testing.assert_allclose(session(onnx.load(tuned)).run(["logits"], {"x": X}, settings)[0], expected, atol=2e-3)
+
+
+def test_the_ipu_target_reads_only_the_weights_that_it_converts(tmp_path):
+    model = parse("g (float[1, 512] x) => (float[1, 512] y) { h = MatMul(x, w)  v = Cast<to=1>(d)  y = MatMul(h, v) }")
+    weights = {"w": np.eye(512, dtype=np.float32), "d": np.eye(512)}
+    model.graph.initializer.extend(map(numpy_helper.from_array, weights.values(), weights))
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    (tmp_path / "w").unlink()
+    done = gradstitch("autodiff", path, "--out", tmp_path / "out", "--wrt", "x", "--target", "ipu")
+    assert done.returncode == 0, done.stderr
+    stored = onnx.load(tmp_path / "out" / "fwd.onnx", load_external_data=False).graph.initializer
+    assert {w.name: (w.data_type, len(w.raw_data)) for w in stored} == {"w": (1, 0), "d": (1, 512 * 512 * 4)}
