@@ -19,7 +19,8 @@ Chunk = tuple[int, int]
 def arena_bytes(buffers: Iterable[tuple[int, int, int]]) -> int:
     """The memory that is ever written, for buffers given by first step, last step and size."""
     arena, chunks, events = _Arena(), dict[int, Chunk](), list[tuple[int, int, int]]()
-    for number, (first, last, size) in enumerate(sorted(buffers)):
+    # A kernel takes its results before its scratch space, which ends sooner.
+    for number, (first, last, size) in enumerate(sorted(buffers, key=lambda life: (-life[1], life))):
         events += (2 * first, number, size), (2 * last + 1, number, 0)
     for _, number, size in sorted(events):
         if size:

@@ -2,7 +2,7 @@
 
 A tensor lives from its node to its last reader, or to that of a view of it. A runtime that plans its memory
 keeps a dead tensor's buffer if a later tensor of the same type will take it over, so such a buffer counts too.
-Barriers hide the shapes that it plans with, which leaves all reuse to its arena.
+Barriers, and shapes that are computed at run time, hide the shapes that it plans with. All reuse is then its arena's.
 """
 
 from bisect import bisect_left, insort
@@ -15,15 +15,12 @@ from numpy.typing import NDArray
 
 from engine.cost.arena import FIRST_REGION, INDEX_SHARE, arena_bytes
 from engine.cost.operators import footprint
-from engine.cost.sizes import Dimensions
 from engine.ir.definitions import FREE, PRODUCT, READS_SHAPE, REARRANGING, VIEW
 from engine.ir.graph import Graph, Node, inputs_of
 from engine.ir.types import Type
 
 LARGE_ACTIVATION = 2**24
 """In bytes. Probes are sparse, and a few such tensors made too early between two of them can double the peak."""
-ASSUMED_MARGIN = 8
-"""Barriers double the time to compile, so on assumed sizes an activation must be this many times as large."""
 NEGLIGIBLE = 64
 """A gap is at most a few buffers wide. So those that are this many times smaller than the peak leave none to count."""
 
@@ -73,11 +70,6 @@ def is_work(recomputed: Iterable[Node]) -> bool:
     return any(node.op not in FREE and node.op not in REARRANGING for node in recomputed)
 
 
-def large_activation(dimensions: Dimensions) -> int:
-    """The bytes from which one saved tensor makes a backward graph need barriers."""
-    return LARGE_ACTIVATION * (ASSUMED_MARGIN if dimensions.assumed else 1)
-
-
 NEVER = 2**60
 """The last step of what is never freed."""
 
@@ -104,27 +96,27 @@ def lives(
                 if size:
                     # An output goes to the caller: it takes over no buffer, and leaves none.
                     found += (step, NEVER, size, ~kind) if name in outputs else (step, ends.get(name, step), size, kind)
-            if node.graphs:
-                found += (step, step, scratch[node], step)
+            if size := scratch.get(node, 0):
+                found += (step, step, size, step)
         for name in () if node.op in READS_SHAPE else node.inputs:  # A shape is read as soon as it is there.
             if ends.get(name, -1) < step:
                 ends[name] = step
     return np.array(found, np.int64).reshape(-1, 4)
 
 
-def held_peak(table: Lives, barriers: bool) -> int:
-    """Of the buffers alone. With `barriers`, none is kept for a later tensor."""
-    return peak_of(np.column_stack([table[:, :3], np.arange(len(table))]) if barriers else table)
+def held_peak(table: Lives, planned: bool) -> int:
+    """Of the buffers alone. Only where the runtime has `planned` them is a dead one kept for a later tensor."""
+    return peak_of(table if planned else np.column_stack([table[:, :3], np.arange(len(table))]))
 
 
-def resident_peak(table: Lives, barriers: bool) -> int:
+def resident_peak(table: Lives, planned: bool) -> int:
     """What a session takes: its buffers, and in whole mebibytes the arena's gaps and index."""
-    held = held_peak(table, barriers)
+    held = held_peak(table, planned)
     added = held // INDEX_SHARE
     if held >= FIRST_REGION and table[:, 2].max() * NEGLIGIBLE >= held:
         large = table[table[:, 2] * NEGLIGIBLE >= table[:, 2].max()]
-        buffers = large[:, :3].tolist() if barriers else _handed_on(large)
-        added = max(added, arena_bytes(buffers) - held_peak(large, barriers))
+        buffers = _handed_on(large) if planned else large[:, :3].tolist()
+        added = max(added, arena_bytes(buffers) - held_peak(large, planned))
     return held + added // FIRST_REGION * FIRST_REGION
 
 

@@ -1,13 +1,14 @@
 """The cost of each node of a graph, and the size of each tensor."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from engine.cost.memory import Buffer, Lives, lives, peak_of
 from engine.cost.operators import Cost, operator_cost, total
 from engine.cost.sizes import Sizer
 from engine.errors import Refused
+from engine.ir.definitions import DEFINITIONS
 from engine.ir.graph import Graph, Node
 from engine.ir.inline import Inlined
 from engine.ir.types import Type
@@ -22,7 +23,7 @@ class Profile:
     buffers: dict[str, Buffer]
     costs: dict[Node, Cost] = field(default_factory=dict)
     scratch: dict[Node, int] = field(default_factory=dict)
-    """The peak inside each node that has branches or a body."""
+    """What a node holds only while it runs: a kernel's own space, or the peak inside a branch or body."""
 
     @cached_property
     def cost(self) -> Cost:
@@ -31,6 +32,11 @@ class Profile:
     def lives(self, graph: Graph, left_out: Iterable[str] = ()) -> Lives:
         """Of the profiled `graph`, without its inputs."""
         return lives(graph.nodes, self.buffers | dict.fromkeys(left_out, Buffer(0)), set(graph.outputs), self.scratch)
+
+    def pattern(self, graph: Graph) -> Lives:
+        """What ONNX Runtime's memory pattern covers: neither outputs nor kernels' own space."""
+        inside_calls = {node: size for node, size in self.scratch.items() if node.graphs}
+        return replace(self, scratch=inside_calls).lives(graph, graph.outputs)
 
     def peak(self, graph: Graph) -> int:
         return peak_of(self.lives(graph))
@@ -48,6 +54,8 @@ def profile(graph: Graph, sizer: Sizer, given: Mapping[str, Type] | None = None)
         else:
             outputs = tuple([types[name] for name in node.outputs])
             result.costs[node] = cost_of(node.op, node.attributes, inputs, outputs)
+            if scratch := DEFINITIONS[node.op].scratch:
+                result.scratch[node] = scratch(*inputs)
     if result.cost.work + sum([buffer.size for buffer in result.buffers.values()]) >= _MOST:
         detail = "At these sizes the graph would take more than 2^61 FLOPs or bytes. Check dims and the input shapes."
         raise Refused("invalid_argument", detail)

@@ -29,7 +29,7 @@ class SingleGraph(NamedTuple):
         """`step` is the cost of the pair that the graph was made of."""
         flat = Inlined(self.graph).graph
         found = profile(flat, step.sizer.nested())
-        peak = resident_peak(found.lives(flat, self.results), barriers=True) + step.bytes_of(step.pair.provided)
+        peak = resident_peak(found.lives(flat, self.results), planned=False) + step.bytes_of(step.pair.provided)
         given = sum(size_in_bytes(found.types[name]) for name in {*flat.inputs, *flat.initializers})
-        total = resident_peak(found.lives(flat), barriers=True) + given
-        return Memory(peak, total, peak + resident_peak(found.lives(flat, flat.outputs), barriers=True))
+        total = resident_peak(found.lives(flat), planned=False) + given
+        return Memory(peak, total, peak + resident_peak(found.pattern(flat), planned=False))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from engine.cost.memory import Memory, is_work, kept_by_arena, large_activation, resident_peak
+from engine.cost.memory import LARGE_ACTIVATION, Memory, is_work, kept_by_arena, resident_peak
 from engine.cost.operators import Cost, total
 from engine.cost.profile import profile
 from engine.cost.sizes import Dimensions, Sizer, size_in_bytes
@@ -66,28 +66,28 @@ class StepCost:
 
     @property
     def memory(self) -> Memory:
-        forward, backward = self.flat_forward.graph, self.flat_backward.graph
-        patterns = resident_peak(self.forward.lives(forward, forward.outputs), barriers=False)
-        patterns += resident_peak(self.backward.lives(backward, backward.outputs), self._has_barriers)
+        patterns = resident_peak(self.forward.pattern(self.flat_forward.graph), planned=True)
+        patterns += resident_peak(self.backward.pattern(self.flat_backward.graph), self._is_planned)
         return Memory(self.peak_bytes, self.total_bytes, self.peak_bytes + patterns)
 
     @cached_property
     def _forward_peak(self) -> int:
-        return resident_peak(self.forward.lives(self.flat_forward.graph), barriers=False)
+        return resident_peak(self.forward.lives(self.flat_forward.graph), planned=True)
 
     @cached_property
-    def _has_barriers(self) -> bool:
-        return self.has_barriers(self.saved, [node for node in self.backward.costs if node.recomputed])
+    def _is_planned(self) -> bool:
+        return self.is_planned(self.saved, [node for node in self.backward.costs if node.recomputed])
 
-    def has_barriers(self, saved: Iterable[str], recomputed: Iterable[Node]) -> bool:
-        """Whether the backward graph will get them, if it takes and recomputes these."""
-        large = large_activation(self.dimensions)
-        return is_work(recomputed) or any(self.bytes_of([name]) >= large for name in (*saved, *self.pair.provided))
+    def is_planned(self, saved: Iterable[str], recomputed: Iterable[Node]) -> bool:
+        """Whether a runtime will know the shapes in a backward graph that takes and recomputes these."""
+        if self.dimensions.named or is_work(recomputed):
+            return False
+        return all(self.bytes_of([name]) < LARGE_ACTIVATION for name in (*saved, *self.pair.provided))
 
     def _peak(self, left_out: Iterable[str]) -> int:
         """Saved tensors and provided gradients are inputs of the backward graph, so they live throughout it."""
         held = (
             self.saved_bytes + self.bytes_of(self.pair.provided) + kept_by_arena(self._forward_peak, self.saved_bytes)
         )
-        backward = resident_peak(self.backward.lives(self.flat_backward.graph, left_out), self._has_barriers)
+        backward = resident_peak(self.backward.lives(self.flat_backward.graph, left_out), self._is_planned)
         return max(self._forward_peak, held + backward)

@@ -199,6 +199,8 @@ class Definition:
 
     The default is the work of its decomposition, or else 1.
     """
+    scratch: Callable[..., int] | None = None
+    """From the input types, sized, to the bytes that ONNX Runtime's kernel holds as it runs, if those can be many."""
 
     gradient: NodeFunction | None = None
     broadcasts: bool = False

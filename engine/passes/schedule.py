@@ -13,7 +13,7 @@ from functools import partial
 
 from engine.build.editor import Editor, editing, pruned
 from engine.build.value import Value, named, op, typed, vector
-from engine.cost.memory import fused_transposes, is_work, large_activation
+from engine.cost.memory import LARGE_ACTIVATION, fused_transposes, is_work
 from engine.cost.sizes import Dimensions, RoughBytes
 from engine.ir.attributes import shared_attributes
 from engine.ir.definitions import (
@@ -35,6 +35,8 @@ STAGES_IN_A_PEAK = 16
 """A stage allocates about this fraction of the peak, which bounds what the order within it can add."""
 SMALL_GRAPH, SMALLEST_STAGE, SMALLEST_WEIGHT = 2**23, 2**16, 2**16
 """In bytes. Below these, the order is not worth the added nodes."""
+ASSUMED_MARGIN = 8
+"""Barriers double the time to compile, so on assumed sizes an activation must be this many times as large."""
 LARGE_OUTPUTS = 2**26
 """In bytes. A forward graph that gives less is left as it is."""
 NEGLIGIBLE = 1 / 32
@@ -47,7 +49,7 @@ def schedule(model: Model, graph: Graph, dims: Mapping[str, int]) -> Graph:
     if _only_reads_what_is_saved(graph):
         dimensions = Dimensions(model.main, dims, rough=True)
         taken = list(map(RoughBytes(dimensions.bound).__getitem__, graph.types_of(graph.inputs)))
-        large = large_activation(dimensions)
+        large = LARGE_ACTIVATION * (ASSUMED_MARGIN if dimensions.assumed else 1)
         if all(name in model.main.passed for name, size in zip(graph.inputs, taken) if size >= large):
             return with_probes(model, graph) if sum(taken) >= SMALL_GRAPH else graph
     size_of = RoughBytes(Dimensions(model.main, dims).bound).__getitem__

@@ -96,3 +96,12 @@ def test_gaps_count_in_the_report_and_in_a_budget():
     assert large > 1.15 * small * MIB / 16
     lowest = least(model, "peakBytes", dims={"n": MIB})
     assert budgeted(model, {"peakBytes": lowest}, dims={"n": MIB})["report"]["peakBytes"] == lowest
+
+
+def test_a_kernels_patches_count():
+    """The gradient is a ConvTranspose, which holds nine values for each of the image's."""
+    model = """main (float[1, 4, 32, 32] x, float[4, 4, 3, 3] w) => (float[1, 4, 32, 32] y) {
+        y = Conv <pads = [1, 1, 1, 1]> (x, w) }"""
+    reply = autodiff(model, gradsRequired=["x"], include=["bwdGraph", "report"])
+    assert "ConvTranspose" in {node.op_type for node in reply["bwdGraph"].graph.node}
+    assert reply["report"]["peakBytes"] == (1 + 9) * 4 * 32 * 32 * 4  # With the provided gradient.

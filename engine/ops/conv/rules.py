@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from engine.build.tensors import reduce_sum
 from engine.build.value import Value
+from engine.formats.tensors import ELEMENT_BITS
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import BILINEAR, CHANNELS_FIRST, EVERY, LAYER, LINEAR, Ties
 from engine.ir.dims import Dim
@@ -79,6 +81,11 @@ def _transposed_type(attributes: Attributes, x: Type, w: Type, bias: Type | None
     return Type(x.dtype, (x.shape[0], channels, *[window.size for window in windows]))
 
 
+def _patch_bytes(x: Any, w: Any, *_: Type) -> int:
+    """The kernel makes all patches of one image and one group, and then adds them up."""
+    return int(prod(x.shape[2:]) * prod(w.shape[1:]) * ELEMENT_BITS[x.dtype] // 8) if x.shape and w.shape else 0
+
+
 @rule(
     "ConvTranspose",
     CHANNELS_FIRST,
@@ -88,6 +95,7 @@ def _transposed_type(attributes: Attributes, x: Type, w: Type, bias: Type | None
     wrt=EVERY,
     result=_transposed_type,
     flops=lambda _, out, x, w, *rest: 2 * prod(x) * prod(w[1:]),
+    scratch=_patch_bytes,
     batching=by_row(0),
 )
 def conv_transpose(

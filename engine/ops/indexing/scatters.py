@@ -1,6 +1,7 @@
 """Writing elements by index, with each reduction."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Protocol
 
 from engine.build.builder import current
@@ -127,7 +128,15 @@ def _batched_elements(
     return along_axes((0, 1, 2), default=0)(x, indices, updates, node=node)
 
 
-@rule("ScatterElements", DROPPING, wrt=(0, 2), bounds=indices_along_axis, result=like_input, batching=_batched_elements)
+@rule(
+    "ScatterElements",
+    DROPPING,
+    wrt=(0, 2),
+    bounds=indices_along_axis,
+    result=like_input,
+    batching=_batched_elements,
+    scratch=lambda x, indices, updates: 8 * prod(indices.shape or ()),  # It copies the indices.
+)
 def scatter_elements(
     g: Value, y: Value, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Gradients:

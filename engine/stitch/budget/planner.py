@@ -89,7 +89,9 @@ class Planner:
         graph = _renamed(source, {old: new for old, new in names.items() if old != new})
         buffers = {names.get(name, name): buffer for name, buffer in step.backward.buffers.items()}
         buffers |= step.forward.buffers | {names.get(name, name): Buffer(0) for name in step.results}
-        scratch = {node: step.backward.scratch[old] for node, old in zip(graph.nodes, source.nodes) if node.graphs}
+        scratch = {
+            node: size for node, old in zip(graph.nodes, source.nodes) if (size := step.backward.scratch.get(old))
+        }
         return Timeline(graph, buffers, step.forward.scratch | scratch)
 
     def constant(self, name: str) -> Node | None:
@@ -124,17 +126,17 @@ class Planner:
         timeline, saved, again, peaks = self.timeline, self.saved(plan), self.recomputed(plan), []
         nodes, outputs = self.forward.nodes, set(self.own_outputs)
         if self.as_pair:
-            forward = peak(lives(nodes, timeline.buffers, outputs.union(saved), timeline.scratch), False)
+            forward = peak(lives(nodes, timeline.buffers, outputs.union(saved), timeline.scratch), True)
             held = plan.saved_bytes + self.seed_bytes + kept_by_arena(forward, plan.saved_bytes)
-            peaks += [forward, held + peak(timeline.lives(again), self.step.has_barriers(saved, again))]
+            peaks += [forward, held + peak(timeline.lives(again), self.step.is_planned(saved, again))]
         if self.as_joint:
-            peaks.append(self.seed_bytes + peak(timeline.joint_lives(nodes, outputs, saved, again), True))
+            peaks.append(self.seed_bytes + peak(timeline.joint_lives(nodes, outputs, saved, again), False))
         return max(peaks)
 
     @cached_property
     def _beside_saved(self) -> int:
         """The least that any plan's backward graph holds beside the saved tensors."""
-        return self.seed_bytes + held_peak(self.timeline.lives(()), barriers=True)
+        return self.seed_bytes + held_peak(self.timeline.lives(()), planned=False)
 
     @cached_property
     def _every_plan(self) -> list[Plan] | None:
