@@ -21,7 +21,7 @@ from engine.build.tensors import (
     shape_of,
     widened,
 )
-from engine.build.value import Value, as_number, in_forward, op, output_of, scalar
+from engine.build.value import Value, in_forward, op, output_of, scalar
 from engine.errors import CannotDifferentiate
 from engine.ir.attributes import Attributes
 from engine.ir.definitions import DROPPING, KEEPS_SIGN, LINEAR, NEVER_NEGATIVE, RESAMPLING
@@ -31,13 +31,13 @@ from engine.ir.types import INT64, Type, tensor
 from engine.ops.batching import Batch, Batched, as_rows_of_one, by_row
 from engine.ops.conv.general import input_gradient
 from engine.ops.conv.layouts import channels_last, planes
-from engine.ops.conv.windows import Windows, positions, ranked, times
+from engine.ops.conv.windows import Windows, positions, ranked, reads_inside
 from engine.ops.define import composite, rule
 from engine.ops.guards import nan_unless
 from engine.ops.indexing.adjoints import along
 from engine.ops.indexing.scatters import Elements
 from engine.ops.shapes import entries, like_input
-from engine.ops.windows import Window, per_axis, windows_onto, windows_over
+from engine.ops.windows import per_axis, windows_onto, windows_over
 
 
 def _flat(x: Value) -> Value:
@@ -104,24 +104,14 @@ def _gathers_fast(node: Node, x: Value) -> bool:
 
 def _to_largest(g: Value, x: Value, windows: Windows) -> Value:
     """MaxPool's gradient without its indices, which TensorRT lacks and OpenVINO is slow to give."""
-    (batch, channels, *sizes), rank = x.shape, len(windows)
+    batch, channels, *sizes = x.shape
     area, n_windows, taps = product(sizes), product(s.count for s in windows), product(s.taps for s in windows)
-    offsets = [times(_taps_inside(s, axis, rank), product(sizes[axis + 1 :])) for axis, s in enumerate(windows)]
-    read = reshape(sum(offsets[1:], offsets[0]), (n_windows, taps))
+    read = reshape(reads_inside(windows), (n_windows, taps))
     # With channels last, Gather copies long runs.
     patches = op.Gather(channels_last(x), read, axis=1)
     tap = matrix_transpose(op.ArgMax(patches, axis=2, keepdims=0))
     chosen = op.Gather(_flat(read), tap + arange(n_windows) * taps)
     return reshape(scatter_add(full((batch, channels, area), 0, g.dtype), chosen, planes(g), 2), x.shape)
-
-
-def _taps_inside(window: Window, axis: int, rank: int) -> Value:
-    """`positions`, with each tap that meets the padding moved to the window's nearest tap that does not."""
-    read, last, step = positions(window, axis, rank), window.size - 1, window.dilation
-    if step > 1:
-        early, late = op.Max(-read, 0), op.Max(read - last, 0)
-        read += ((early + (step - 1)) / step - (late + (step - 1)) / step) * step
-    return op.Min(op.Max(read, 0), as_number(last))
 
 
 @rule("GlobalMaxPool", RESAMPLING, result=global_pool_type, batching=by_row(0))

@@ -43,7 +43,7 @@ def _is_tiny(filters: Dim, windows: Windows) -> bool:
     if not _at_most(16 * n_windows, filters) or len(windows) > 2 or not all(map(_is_small, windows)):
         return False
     area, taps = product(s.size for s in windows), product(s.taps for s in windows)
-    return _at_most(area, 64) and _at_most(n_windows * taps, 4096)
+    return taps != 1 and _at_most(area, 64) and _at_most(n_windows * taps, 4096)
 
 
 def _shares_readers(channels: Dim, filters: Dim, windows: Windows, groups: int) -> bool:

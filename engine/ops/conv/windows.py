@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from engine.build.builder import current
-from engine.build.tensors import END, arange, indicator, pad, portable, reshape, shape_of
-from engine.build.value import Value, integers, op, scalar, typed
+from engine.build.tensors import END, arange, indicator, pad, reshape, shape_of
+from engine.build.value import Value, as_number, integers, op, typed
 from engine.ir.dims import Dim, product
-from engine.ir.types import INT32, INT64, Type
+from engine.ir.types import Type
 from engine.ops.windows import Window
 
 Windows = Sequence[Window]
@@ -68,21 +68,18 @@ def positions(window: Window, axis: int = 0, rank: int = 1) -> Value:
     return reshape(starts + arange(window.taps) * window.dilation, shape)
 
 
-def times(indices: Value, pitch: Dim) -> Value:
-    """tract multiplies by an open size only once that has been a plain number."""
-    if isinstance(pitch, int) or not portable():
-        return indices * pitch
-    return indices * scalar(pitch, INT32).cast(INT64)
+def _times(indices: Value, pitch: Dim) -> Value:
+    return indices if pitch == 1 else indices * as_number(pitch)
 
 
 def _offsets(window: Window, pitch: Dim, axis: int, rank: int, outside: Dim) -> Value:
     """`positions` times `pitch`, with `outside` wherever a tap meets the padding."""
-    match _listed(window), window.size, pitch, outside:
-        case list(listed), int(size), int(step), int(beyond):
-            return integers([at * step if 0 <= at < size else beyond for at in listed], _along(window, axis, rank))
+    size = window.size
+    if isinstance(size, int) and isinstance(pitch, int) and isinstance(outside, int) and (listed := _listed(window)):
+        return integers([at * pitch if 0 <= at < size else outside for at in listed], _along(window, axis, rank))
     read = positions(window, axis, rank)
-    offsets = times(read, pitch)
-    return op.Where((read >= 0) & (read < window.size), offsets, outside) if window.is_padded else offsets
+    offsets = _times(read, pitch)
+    return op.Where((read >= 0) & (read < size), offsets, outside) if window.is_padded else offsets
 
 
 def reads(windows: Windows) -> Value:
@@ -96,6 +93,24 @@ def reads(windows: Windows) -> Value:
         return op.Min(total, area) if others and any(s.is_padded for s in windows) else total
 
     return current().shared((reads, *windows), build)
+
+
+def _offsets_inside(window: Window, pitch: Dim, axis: int, rank: int) -> Value:
+    last, step = window.size - 1, window.dilation
+    if isinstance(last, int) and isinstance(pitch, int) and step == 1 and (listed := _listed(window)):
+        return integers([min(max(at, 0), last) * pitch for at in listed], _along(window, axis, rank))
+    read = positions(window, axis, rank)
+    if step > 1:
+        early, late = op.Max(-read, 0), op.Max(read - last, 0)
+        read += ((early + (step - 1)) / step - (late + (step - 1)) / step) * step
+    return _times(op.Min(op.Max(read, 0), as_number(last)), pitch)
+
+
+def reads_inside(windows: Windows) -> Value:
+    """As `reads`, with each tap that meets the padding moved to the window's nearest tap that does not."""
+    sizes, rank = [s.size for s in windows], len(windows)
+    first, *others = (_offsets_inside(s, product(sizes[axis + 1 :]), axis, rank) for axis, s in enumerate(windows))
+    return sum(others, first)
 
 
 def patches(x: Value, windows: Windows) -> Value:
