@@ -8,10 +8,13 @@ from typing import cast
 from engine.build.builder import current
 from engine.build.tensors import flatten, matrix_transpose, move_axis, reshape, transpose
 from engine.build.value import Value, integers, op
-from engine.ir.dims import Dim
+from engine.ir.dims import Dim, divide
 from engine.ops.conv.layouts import channel_rows, with_spare_row
 from engine.ops.conv.windows import Windows, reads, selection
 from engine.ops.windows import Window
+
+NARROW = 12
+"""Rows shorter than this are slow to move."""
 
 
 def convolve(x: Value, w: Value, windows: Windows) -> Value:
@@ -24,30 +27,20 @@ def input_gradient(g: Value, w: Value, windows: Windows) -> Value:
     return _images(_readers(g, down), w, transpose(selection([across], g), [2, 1, 0]), g, down.size)
 
 
-def correlate(x: Value, g: Value, windows: Windows) -> Value:
-    """The gradient of the band, summed along its diagonals. It shares the rows of `g` with `input_gradient`."""
+def correlate(x: Value, g: Value, windows: Windows, *, shares_readers: bool) -> Value:
+    """The gradient of the band, summed along its diagonals. It can share the rows of `g` with `input_gradient`."""
     down, across = windows
-    band = matrix_transpose(_readers(g, down)) @ _rows(x)
-    return _diagonal_sums(band, transpose(selection([across], g), [2, 1, 0]), down)
-
-
-def correlate_wide(x: Value, g: Value, windows: Windows) -> Value:
-    """As `correlate`, from the rows of `x`, so that a stride adds no zeros. The smaller factor is transposed."""
-    down, across = windows
-    band = reshape(matrix_transpose(_rows(g)) @ _covered(x, down), (x.shape[1], across.count, down.taps, across.size))
-    return _diagonal_sums(move_axis(band, 2, 1), transpose(selection([across], g), [2, 1, 0]), down)
-
-
-def _diagonal_sums(band: Value, diagonals: Value, down: Window) -> Value:
-    """`diagonals` is [taps, windows, width]."""
-    channels, (taps, count, width) = band.shape[0], diagonals.shape
-    totals = op.Gemm(reshape(band, (channels * down.taps, count * width)), flatten(diagonals), transB=1)
-    return reshape(totals, (channels, 1, down.taps, taps))
-
-
-def _rows(x: Value) -> Value:
-    batch, channels, height, width = x.shape
-    return reshape(channel_rows(x), (channels, batch * height, width))
+    rows, images, widths = (_readers(g, down), x, [1, 0]) if shares_readers else (_covered(x, down), g, [0, 1])
+    batch, channels, height, width = images.shape
+    images = reshape(channel_rows(images), (channels, batch * height, width))
+    if cast(int, width) < NARROW:
+        band = matrix_transpose(rows) @ images
+    else:  # Runtimes are slow to transpose a factor, so the smaller one is, and then the band.
+        band = reshape(matrix_transpose(images) @ rows, (channels, width, down.taps, divide(rows.shape[2], down.taps)))
+        band, widths = move_axis(band, 2, 1), widths[::-1]
+    diagonals = flatten(transpose(selection([across], g), [2, *widths]))
+    totals = op.Gemm(reshape(band, (channels * down.taps, across.count * across.size)), diagonals, transB=1)
+    return reshape(totals, (channels, 1, down.taps, across.taps))
 
 
 def _covered(x: Value, down: Window) -> Value:

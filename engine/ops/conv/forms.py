@@ -104,12 +104,13 @@ def _correlate_any(x: Value, g: Value, windows: Windows, groups: int) -> Value:
 
 def _correlate_depthwise(x: Value, g: Value, windows: Windows, channels: int) -> Value:
     if is_banded(channels, channels, windows, channels):
-        return banded.correlate(x, g, windows)
+        # With a stride, half of the readers would be zeros.
+        return banded.correlate(x, g, windows, shares_readers=windows[0].stride == 1)
     if windows[0].dilation > 8 or not _at_most(product(s.taps for s in windows[1:]), MAX_UNROLLED):
         return _correlate_any(x, g, windows, channels)
     # MNN gets that Conv's input wrong if there are as many images as channels.
     if _can_be_kernel(g) and not (portable() and x.shape[0] == channels):
         return depthwise.correlate_rows(x, g, windows)
     if _fits_a_band(windows, 120) and _at_most(3, windows[1].taps):
-        return banded.correlate_wide(x, g, windows)
+        return banded.correlate(x, g, windows, shares_readers=False)
     return depthwise.correlate_shifted_rows(x, g, windows)
