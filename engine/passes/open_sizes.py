@@ -1,6 +1,6 @@
 """Puts open sizes in the forms that tract can follow.
 
-It takes no input with a size that has no name, reads no product of two names, and has no Flatten that makes one.
+It takes no input with a size that has no name, reads no product of two names, and has no Flatten for two.
 """
 
 from contextlib import suppress
@@ -22,14 +22,13 @@ from engine.ir.types import FLOAT, Type, map_sizes
 def reshape_for_flatten(model: Model, root: Graph) -> Graph:
     """The model's own Flatten nodes stay as they are."""
 
-    def multiplies(node: Node) -> bool:
-        shape, axis = root.types[node.inputs[0]].shape or (), node.attributes.get("axis", 1)
-        return any(sum(isinstance(size, Sym) for size in side) > 1 for side in (shape[:axis], shape[axis:]))
+    def has_several(node: Node) -> bool:
+        return sum(isinstance(size, Sym) for size in root.types[node.inputs[0]].shape or ()) > 1
 
     def reshaped(editor: Editor, node: Node) -> Value:
         return op.Reshape(named(node.inputs[0]), root.types[node.outputs[0]].shape, allowzero=1)
 
-    if not (chosen := set(filter(multiplies, nodes_with({"Flatten"}, root.nodes)))):
+    if not (chosen := set(filter(has_several, nodes_with({"Flatten"}, root.nodes)))):
         return root
     own = {node.output[0] for node in model.source.graph.node if node.op_type == "Flatten"}
     return rewrite(model, root, lambda node, _: node in chosen and node.outputs[0] not in own, reshaped)

@@ -43,6 +43,16 @@ TRAPS = {
             h = Conv(x, w) y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(h) }""",
         {"x": (2, 3, 6, 6), "w": (4, 3, 3, 3)},
     ),
+    "image_of_any_size": (
+        """g (float[n,2,rows,columns] x, float[3,2,3,3] w) => (float[n,3,rows,columns] y) {
+            h = Conv<pads=[1,1,1,1]>(x, w) y = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(h) }""",
+        {"x": (2, 2, 3, 4), "w": (3, 2, 3, 3)},
+    ),
+    "strided_groups": (
+        """g (float[n,4,length] x, float[4,2,3] w) => (float[n,4,1] y) {
+            h = Conv<group=2, strides=[2]>(x, w) y = GlobalMaxPool(h) }""",
+        {"x": (2, 4, 7), "w": (4, 2, 3)},
+    ),
     "broadcast_at_run_time": (
         "g (float[n,3] x, float[m,3] z) => (float[n,3] y) { y = Mul(x, z) }",
         {"x": (4, 3), "z": (1, 3)},

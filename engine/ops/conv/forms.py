@@ -88,8 +88,7 @@ def correlate(x: Value, g: Value, windows: Windows, groups: int) -> Value:
     if has_runs and fits and _at_most(16 if groups == 1 else SHORTEST_RUN * groups, filters):
         return dense.correlate_patches(x, g, windows, groups)
     if (has_runs or groups > 1) and _at_most(taps, MAX_UNROLLED):
-        is_thinned = taps == 1 and not is_pointwise(windows)  # tract fails on a strided Slice of a whole reshaped axis.
-        return (dense.correlate_patches if is_thinned else dense.correlate_taps)(x, g, windows, groups)
+        return dense.correlate_taps(x, g, windows, groups)
     return _correlate_any(x, g, windows, groups)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from engine.build.builder import current
-from engine.build.tensors import END, arange, indicator, pad, reshape, shape_of
-from engine.build.value import Value, as_number, integers, op, typed
+from engine.build.tensors import END, arange, indicator, pad, portable, reshape, shape_of
+from engine.build.value import Value, integers, op, retyped, typed
 from engine.ir.dims import Dim, product
-from engine.ir.types import Type
+from engine.ir.types import INT32, INT64, Type
 from engine.ops.windows import Window
 
 Windows = Sequence[Window]
@@ -36,12 +36,21 @@ def shifted(x: Value, windows: Windows, first_axis: int) -> list[Value]:
     static_type = Type(x.dtype, (*x.shape[: axes.start], *[s.count for s in windows], *x.shape[axes.stop :]))
     if all(s.taps == s.stride == 1 for s in windows):
         return [x]
-    parts, extents = [], cast(list[int], [s.extent for s in windows])
-    for starts in itertools.product(*[range(0, extent, s.dilation) for extent, s in zip(extents, windows)]):
-        # Counted from the far end, the bounds are the same for any size.
-        ends = [start + 1 - extent or END for start, extent in zip(starts, extents)]
-        parts.append(typed(static_type, "Slice", x, starts, ends, axes, steps))
-    return parts
+    extents = cast(list[int], [s.extent for s in windows])
+    # tract fails on a Slice with a step where the size is open, or where it spans a whole axis of a Reshape.
+    by_gather = portable() and any(s.stride > 1 and (s.taps == 1 or not isinstance(s.size, int)) for s in windows)
+
+    def read_from(starts: Sequence[int]) -> Value:
+        if not by_gather:  # Counted from the far end, the bounds are the same for any size.
+            ends = [start + 1 - extent or END for start, extent in zip(starts, extents)]
+            return typed(static_type, "Slice", x, starts, ends, axes, steps)
+        part = x
+        for axis, start, s in zip(axes, starts, windows):
+            part = op.Gather(part, arange(s.count) * s.stride + start, axis=axis)
+        return retyped(part, static_type)
+
+    offsets = [range(0, extent, s.dilation) for extent, s in zip(extents, windows)]
+    return list(map(read_from, itertools.product(*offsets)))
 
 
 def _along(window: Window, axis: int, rank: int) -> list[Any]:
@@ -68,8 +77,9 @@ def positions(window: Window, axis: int = 0, rank: int = 1) -> Value:
     return reshape(starts + arange(window.taps) * window.dilation, shape)
 
 
-def _times(indices: Value, pitch: Dim) -> Value:
-    return indices if pitch == 1 else indices * as_number(pitch)
+def _plain_positions(window: Window, axis: int, rank: int) -> Value:
+    """tract keeps int64 numbers that come from open sizes symbolic, and then cannot multiply or clip them."""
+    return positions(window, axis, rank).cast(INT32 if portable() else INT64)
 
 
 def _offsets(window: Window, pitch: Dim, axis: int, rank: int, outside: Dim) -> Value:
@@ -77,9 +87,9 @@ def _offsets(window: Window, pitch: Dim, axis: int, rank: int, outside: Dim) -> 
     size = window.size
     if isinstance(size, int) and isinstance(pitch, int) and isinstance(outside, int) and (listed := _listed(window)):
         return integers([at * pitch if 0 <= at < size else outside for at in listed], _along(window, axis, rank))
-    read = positions(window, axis, rank)
-    offsets = _times(read, pitch)
-    return op.Where((read >= 0) & (read < size), offsets, outside) if window.is_padded else offsets
+    read = _plain_positions(window, axis, rank)
+    offsets = op.Where((read >= 0) & (read < size), read * pitch, outside) if window.is_padded else read * pitch
+    return offsets.cast(INT64)
 
 
 def reads(windows: Windows) -> Value:
@@ -99,11 +109,11 @@ def _offsets_inside(window: Window, pitch: Dim, axis: int, rank: int) -> Value:
     last, step = window.size - 1, window.dilation
     if isinstance(last, int) and isinstance(pitch, int) and step == 1 and (listed := _listed(window)):
         return integers([min(max(at, 0), last) * pitch for at in listed], _along(window, axis, rank))
-    read = positions(window, axis, rank)
+    read = _plain_positions(window, axis, rank)
     if step > 1:
         early, late = op.Max(-read, 0), op.Max(read - last, 0)
         read += ((early + (step - 1)) / step - (late + (step - 1)) / step) * step
-    return _times(op.Min(op.Max(read, 0), as_number(last)), pitch)
+    return (op.Min(op.Max(read, 0), last) * pitch).cast(INT64)
 
 
 def reads_inside(windows: Windows) -> Value:
