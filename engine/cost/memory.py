@@ -21,8 +21,10 @@ from engine.ir.types import Type
 
 LARGE_ACTIVATION = 2**24
 """In bytes. Probes are sparse, and a few such tensors made too early between two of them can double the peak."""
-NEGLIGIBLE = 64
+NEGLIGIBLE = 32
 """A gap is at most a few buffers wide. So those that are this many times smaller than the peak leave none to count."""
+MOST_PLAYED = 2048
+"""The arena is played for no more buffers than this, the largest. Sizes that come more often leave few gaps."""
 
 
 class Buffer(NamedTuple):
@@ -109,12 +111,13 @@ def held_peak(table: Lives, planned: bool) -> int:
     return peak_of(table if planned else np.column_stack([table[:, :3], np.arange(len(table))]))
 
 
-def resident_peak(table: Lives, planned: bool) -> int:
-    """What a session takes: its buffers, and in whole mebibytes the arena's gaps and index."""
+def resident_peak(table: Lives, planned: bool, *, gaps: bool = True) -> int:
+    """What a session takes: its buffers, and in whole mebibytes the arena's index and `gaps`."""
     held = held_peak(table, planned)
     added = held // INDEX_SHARE
-    if held >= FIRST_REGION and table[:, 2].max() * NEGLIGIBLE >= held:
-        large = table[table[:, 2] * NEGLIGIBLE >= table[:, 2].max()]
+    if gaps and held >= FIRST_REGION and table[:, 2].max() * NEGLIGIBLE >= held:
+        sizes = np.sort(table[:, 2])[::-1]
+        large = table[table[:, 2] > max([sizes[0] // NEGLIGIBLE, *sizes[MOST_PLAYED:][:1]])]
         buffers = _handed_on(large) if planned else large[:, :3].tolist()
         added = max(added, arena_bytes(buffers) - held_peak(large, planned))
     return held + added // FIRST_REGION * FIRST_REGION

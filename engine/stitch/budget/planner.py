@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache
 from math import log2
 
 from engine.autodiff.recompute import runs_once
@@ -41,9 +41,7 @@ class Planner:
         self.nodes, self.tensors, self.problem = self._problem(model)
         self.timeline = self._timeline(model)
         self.seed_bytes = step.bytes_of(step.pair.provided)
-        self.peak_bytes = cache(partial(self._peak_bytes, resident_peak))
-        self._held_bytes = cache(partial(self._peak_bytes, held_peak))
-        """A bound from below, which leaves out the arena's gaps as they are slow to find."""
+        self.peak_bytes, self._sessions = cache(self._peak_bytes), lru_cache(1)(self._sessions_under)
 
     def _problem(self, model: Model) -> tuple[list[Node], list[str], Problem]:
         types, step = self.forward.types, self.step
@@ -111,7 +109,9 @@ class Planner:
     def peaks_within(self, plan: Plan, limit: float) -> bool:
         """Whether `peak_bytes(plan) <= limit`. Most plans are ruled out by less work."""
         beside = self._beside_saved if self.as_pair else self.seed_bytes
-        return plan.saved_bytes + beside <= limit and self._held_bytes(plan) <= limit and self.peak_bytes(plan) <= limit
+        if plan.saved_bytes + beside > limit:
+            return False
+        return self.peak_bytes(plan, gaps=False) <= limit and self.peak_bytes(plan) <= limit
 
     def lowest_peak(self) -> int:
         first, *others = sorted(self.peak_plans, key=lambda plan: plan.saved_bytes)
@@ -121,17 +121,25 @@ class Planner:
                 lowest = self.peak_bytes(plan)
         return lowest
 
-    def _peak_bytes(self, peak: Callable[[Lives, bool], int], plan: Plan) -> int:
+    def _peak_bytes(self, plan: Plan, *, gaps: bool = True) -> int:
         """As `StepCost` and `SingleGraph` will find it."""
-        timeline, saved, again, peaks = self.timeline, self.saved(plan), self.recomputed(plan), []
+        peaks = [resident_peak(table, planned, gaps=gaps) for table, planned in self._sessions(plan)]
+        if not self.as_pair:
+            return self.seed_bytes + peaks[0]
+        forward, backward, *joint = peaks
+        held = plan.saved_bytes + kept_by_arena(forward, plan.saved_bytes)
+        return max(forward, self.seed_bytes + max([held + backward, *joint]))
+
+    def _sessions_under(self, plan: Plan) -> list[tuple[Lives, bool]]:
+        """Of the pair's two graphs, then the joint one: the buffers, and whether a runtime plans them."""
+        timeline, saved, again, sessions = self.timeline, self.saved(plan), self.recomputed(plan), []
         nodes, outputs = self.forward.nodes, set(self.own_outputs)
         if self.as_pair:
-            forward = peak(lives(nodes, timeline.buffers, outputs.union(saved), timeline.scratch), True)
-            held = plan.saved_bytes + self.seed_bytes + kept_by_arena(forward, plan.saved_bytes)
-            peaks += [forward, held + peak(timeline.lives(again), self.step.is_planned(saved, again))]
+            sessions.append((lives(nodes, timeline.buffers, outputs.union(saved), timeline.scratch), True))
+            sessions.append((timeline.lives(again), self.step.is_planned(saved, again)))
         if self.as_joint:
-            peaks.append(self.seed_bytes + peak(timeline.joint_lives(nodes, outputs, saved, again), False))
-        return max(peaks)
+            sessions.append((timeline.joint_lives(nodes, outputs, saved, again), False))
+        return sessions
 
     @cached_property
     def _beside_saved(self) -> int:
