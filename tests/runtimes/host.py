@@ -45,10 +45,11 @@ def openvino(path, inputs, outputs):
     return results.to_tuple()
 
 
-def openvino_model(path):
+def openvino_model(path, **settings):
     import openvino
 
-    return openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1})
+    settings |= {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    return openvino.Core().compile_model(path, "CPU", settings)
 
 
 def tract(path, inputs, outputs):
