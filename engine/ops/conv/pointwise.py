@@ -27,7 +27,7 @@ def correlate_each_image(x: Value, g: Value) -> Value:
 def correlate_whole_batch(x: Value, g: Value) -> Value:
     if product(x.shape[2:]) == 1:
         return _as_kernel(op.Gemm(pixel_rows(g), pixel_rows(x), transA=1), x)
-    return _as_kernel(channel_rows(g) @ pixel_rows(x), x)
+    return _as_kernel(op.Gemm(channel_rows(g), channel_rows(x), transB=1), x)
 
 
 def _as_kernel(matrix: Value, x: Value) -> Value:
