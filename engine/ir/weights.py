@@ -69,20 +69,18 @@ def is_bulky(tensor: TensorProto) -> bool:
 
 
 def _only_settings(nodes: Collection[NodeProto], candidates: set[str]) -> set[str]:
-    if not any(DEFINITIONS[node.op_type].settings for node in nodes):
-        return set()
-    # A converter to float16 casts them back where they are used.
-    origins, others = {name: name for name in candidates}, []
+    origins, settings, others = {name: name for name in candidates}, set[str](), []
     for node in nodes:
-        if node.op_type in COPYING and len(node.input) == len(node.output) == 1 and node.input[0] in origins:
-            origins[node.output[0]] = origins[node.input[0]]
-        else:
-            others.append(node)
-
-    def read(*, as_setting: bool) -> set[str]:
-        return {origins[name] for node in others for name in _inputs(node, as_setting=as_setting) if name in origins}
-
-    return (settings := read(as_setting=True)) and settings - read(as_setting=False)
+        op = node.op_type
+        if op in COPYING and len(node.input) == len(node.output) == 1 and node.input[0] in origins:
+            origins[node.output[0]] = origins[node.input[0]]  # A converter to float16 casts them back.
+            continue
+        others.append(node)
+        if DEFINITIONS[op].settings:
+            settings.update(origins[name] for name in _inputs(node, as_setting=True) if name in origins)
+    if settings:
+        settings -= {origins[name] for node in others for name in _inputs(node, as_setting=False) if name in origins}
+    return settings
 
 
 def _inputs(node: NodeProto, *, as_setting: bool) -> Iterable[str]:
