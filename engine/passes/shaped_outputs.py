@@ -1,7 +1,7 @@
 """Gives two kinds of output a node of their own, which spells out their shape.
 
-OpenVINO takes an empty Constant for a scalar. MNN fuses a product, a bias and an activation, and then garbles a
-result among them that is both read and an output.
+OpenVINO takes an empty Constant for a scalar. MNN fuses a product, a bias and an activation, and moves a Reshape behind
+an activation. It then garbles a result among them that is both read and an output.
 """
 
 from engine.build.editor import editing
@@ -21,7 +21,7 @@ def shaped_outputs(model: Model, graph: Graph) -> Graph:
             result = graph.types[name := node.outputs[0]]
             if node.op == "Identity" and 0 in sizes(result):
                 editor.replace(node, full(sizes(result), 0, result.dtype))
-            elif name in read_outputs and (node.op in ("Gemm", "Reshape") or node.op in ELEMENTWISE):
+            elif name in read_outputs and (node.op in ("Gemm", "MatMul", "Reshape") or node.op in ELEMENTWISE):
                 sums[name] = editor.emit(node.op, node.inputs, node.attributes, 1, [result]).outputs[0]
                 editor.replace(node, op.Reshape(named(sums[name]), sizes(result)))
             else:

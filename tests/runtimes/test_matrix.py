@@ -21,6 +21,7 @@ ON_TRACT = [
 ON_MNN = [
     "trap/empty_weight",
     "trap/saved_after_a_shuffle",
+    "trap/merged_planes",
     "rule/selections/ReverseSequence-1/run-time",
     "rule/sampling/RoiAlign-1/run-time",
 ]
