@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from engine.cost.arena import FIRST_REGION, INDEX_SHARE, arena_bytes
 from engine.cost.operators import footprint
-from engine.ir.definitions import FREE, PRODUCT, READS_SHAPE, REARRANGING, VIEW
+from engine.ir.definitions import FREE, PRODUCT, READS_SHAPE, REARRANGING, USES_HEAP, VIEW
 from engine.ir.graph import Graph, Node, inputs_of
 from engine.ir.types import Type
 
@@ -76,7 +76,7 @@ NEVER = 2**60
 """The last step of what is never freed."""
 
 Lives = NDArray[np.int64]
-"""A row for each buffer: its first step, last step, size and kind."""
+"""A row for each buffer: its first step, last step, size and kind. One outside the arena has negative steps."""
 
 
 def lives(
@@ -99,7 +99,8 @@ def lives(
                     # An output goes to the caller: it takes over no buffer, and leaves none.
                     found += (step, NEVER, size, ~kind) if name in outputs else (step, ends.get(name, step), size, kind)
             if size := scratch.get(node, 0):
-                found += (step, step, size, step)
+                when = ~step if node.op in USES_HEAP else step
+                found += (when, when, size, step)
         for name in () if node.op in READS_SHAPE else node.inputs:  # A shape is read as soon as it is there.
             if ends.get(name, -1) < step:
                 ends[name] = step
@@ -113,6 +114,7 @@ def held_peak(table: Lives, planned: bool) -> int:
 
 def resident_peak(table: Lives, planned: bool, *, gaps: bool = True) -> int:
     """What a session takes: its buffers, and in whole mebibytes the arena's index and `gaps`."""
+    heap, table = int(table[table[:, 0] < 0, 2].max(initial=0)), table[table[:, 0] >= 0]
     held = held_peak(table, planned)
     added = held // INDEX_SHARE
     if gaps and held >= FIRST_REGION and table[:, 2].max() * NEGLIGIBLE >= held:
@@ -120,7 +122,7 @@ def resident_peak(table: Lives, planned: bool, *, gaps: bool = True) -> int:
         large = table[table[:, 2] > max([sizes[0] // NEGLIGIBLE, *sizes[MOST_PLAYED:][:1]])]
         buffers = _handed_on(large) if planned else large[:, :3].tolist()
         added = max(added, arena_bytes(buffers) - held_peak(large, planned))
-    return held + added // FIRST_REGION * FIRST_REGION
+    return heap + held + added // FIRST_REGION * FIRST_REGION
 
 
 def _handed_on(table: Lives) -> list[tuple[int, int, int]]:

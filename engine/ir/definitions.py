@@ -104,6 +104,8 @@ ROUNDING = Trait()
 RANDOM = Trait()
 REPEATING = Trait()
 """Its result only repeats a few elements."""
+USES_HEAP = Trait()
+"""Its `scratch` is not from ONNX Runtime's arena, so it comes on top of all that the arena has grown to."""
 SIZED_BY_DATA = Trait()
 """Only the run can tell the size of its result, which is no larger than its input."""
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from engine.cost.arena import arena_bytes
-from engine.cost.memory import Buffer, lives, peak_of
+from engine.cost.memory import Buffer, lives, peak_of, resident_peak
 from engine.ir.graph import Graph, Node
 from engine.stitch.budget.timeline import Timeline
 from tests.cost.test_budgeted import budgeted, least
@@ -96,6 +96,13 @@ def test_gaps_count_in_the_report_and_in_a_budget():
     assert large > 1.15 * small * MIB / 16
     lowest = least(model, "peakBytes", dims={"n": MIB})
     assert budgeted(model, {"peakBytes": lowest}, dims={"n": MIB})["report"]["peakBytes"] == lowest
+
+
+def test_space_outside_the_arena_comes_on_top_of_its_peak():
+    nodes = [Node("Sin", ("x",), ("a",)), Node("ReduceSum", ("a",), ("b",)), Node("ScatterElements", ("b",), ("c",))]
+    buffers = {"a": Buffer(100), "b": Buffer(1, 1), "c": Buffer(1, 2)}
+    peaks = [resident_peak(lives(nodes, buffers, {"c"}, {node: 50}), False) for node in (nodes[0], nodes[2])]
+    assert peaks == [100 + 50, 101 + 50]
 
 
 def test_a_kernels_patches_count():

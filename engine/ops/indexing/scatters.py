@@ -19,7 +19,7 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, named, op
 from engine.errors import CannotDifferentiate
-from engine.ir.definitions import DROPPING
+from engine.ir.definitions import DROPPING, USES_HEAP
 from engine.ir.dims import product
 from engine.ir.graph import Node
 from engine.ir.types import FLOAT, INT64
@@ -130,6 +130,7 @@ def _batched_elements(
 
 @rule(
     "ScatterElements",
+    USES_HEAP,
     DROPPING,
     wrt=(0, 2),
     bounds=indices_along_axis,
