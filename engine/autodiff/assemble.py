@@ -57,10 +57,14 @@ def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> No
 
 
 def _views(builder: Builder, saved: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Saved tensors that only reshape another, with what each is made from. As an output, a view costs a copy."""
+    """Saved tensors that only reshape or split another, with what each is made from.
+
+    As an output, a view costs a copy, and few runtimes can give a sequence.
+    """
     outputs, views, pending = set(builder.forward.outputs), {}, list(saved)
     for name in pending:  # Grows, as a view may be of another view.
-        if name not in outputs and (node := builder.producers.get(name)) and node.op in RESHAPING:
+        node = builder.producers.get(name)
+        if node and (node.op in RESHAPING or node.op == "SplitToSequence") and name not in outputs:
             views[name] = node.inputs
             pending.append(node.inputs[0])
     return views

@@ -35,8 +35,10 @@ class NarrowTypes:
         nodes = []
         for node in graph.nodes:
             operands, attributes, name = self.size_operands.get(node.op, ()), node.attributes, node.outputs[0]
+            # One that is no constant depends on data, which is among the faults already.
             inputs = [
-                wide.setdefault(x, next(model.names)) if at in operands else x for at, x in enumerate(node.inputs)
+                wide.setdefault(x, next(model.names)) if at in operands and types[x].constant is not None else x
+                for at, x in enumerate(node.inputs)
             ]
             if node.op == "Constant":
                 tensor = attributes["value"] if "value" in attributes else tensor_of(graph.types[name])

@@ -167,3 +167,20 @@ def test_a_branch_that_cannot_run_at_these_sizes_is_dropped():
 def test_dims_that_are_fixed_draw_no_warning_from_a_budget():
     model = parse("main (float[n] x) => (float[n] y) { s = Sin(x)  y = Exp(s) }")
     assert static_pair(model, dims={"n": 3}, stitchStrategy="Budgeted")["warnings"] == []
+
+
+def test_unequal_parts_of_a_sequence_are_not_saved():
+    model = parse("""g (float[2,5] x) => (float[2,2] y) <int64[2] lengths = {2, 3}, int64 first = {0}> {
+      s = Sin(x)  parts = SplitToSequence <axis = 1> (s, lengths)  part = SequenceAt(parts, first)  y = Exp(part) }""")
+    x = np.linspace(-1, 1, 10, dtype=np.float32).reshape(2, 5)
+    gradients = run_pair(autodiff(model, target="static"), {"x": x}, {"y": np.ones((2, 2), np.float32)})[1]
+    assert_close(gradients, {"x": np.exp(np.sin(x)) * np.cos(x) * (np.arange(5) < 2).astype(np.float32)}, 1e-6)
+
+
+@pytest.mark.parametrize("target", ["static", "ipu"])
+def test_rows_that_the_data_chooses_are_refused(target):
+    model = """g (float[4,2] x, float[4] w, bool[4] chosen) => (float[?,2] y) <int64[1] zero = {0}> {
+      found = NonZero(chosen)  rows = Squeeze(found, zero)  taken = Gather(x, rows)  sizes = Shape(taken)
+      first = Gather(w, zero)  spread = Expand(first, sizes)  y = Mul(taken, spread) }"""
+    with pytest.raises(Refused, match="NonZero 'found'"):
+        autodiff(model, target=target)
