@@ -177,6 +177,8 @@ class Definition:
     """Floats that only configure the operator."""
     states: Container[int] = ()
     """The first values of a recurrence."""
+    parameters: Sequence[int] = ()
+    """Those that some runtime takes only as constants."""
     bounds: Callable[..., Mapping[int, range]] | None = None
     """From the attributes and every input's type, sized, to the values that suit its integer inputs, by position."""
     ties: Callable[..., Ties] | None = None

@@ -177,7 +177,7 @@ def _stft_type(
     return tensor(x.dtype, [batch, frames, _frequencies(size, attributes.get("onesided", 1)), 2])
 
 
-@composite("STFT", wrt=(0, 2), result=_stft_type, flops=32)
+@composite("STFT", wrt=(0, 2), parameters=(2,), result=_stft_type, flops=32)
 def short_time_transform(
     signal: Value,
     step: Value,

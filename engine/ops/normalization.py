@@ -75,6 +75,7 @@ def _batched_norm(*inputs: Value, node: Node, training_mode: int = 0) -> Batched
     LAYER,
     wrt=EVERY,
     statistics=(3, 4),
+    parameters=(1, 2, 3, 4),
     all_outputs=True,
     result=lambda _, x, scale, bias, mean, var: [x.plain, mean.plain, var.plain],
     flops=7,

@@ -83,7 +83,16 @@ def dequantized(
     return ((x.cast(FLOAT) - (broadcast(zero) if zero else 0)) * broadcast(scale)).cast(output_dtype or scale.dtype)
 
 
-@rule("DequantizeLinear", NEARLY_COPYING, DEQUANTIZING, wrt=(0, 1), statistics=(1,), flops=1, decomposition=dequantized)
+@rule(
+    "DequantizeLinear",
+    NEARLY_COPYING,
+    DEQUANTIZING,
+    wrt=(0, 1),
+    statistics=(1,),
+    parameters=(1, 2),
+    flops=1,
+    decomposition=dequantized,
+)
 def dequantize(
     g: Value, y: Value, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Gradients:

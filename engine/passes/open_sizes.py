@@ -3,6 +3,7 @@
 It takes no input with a size that has no name, reads no product of two names, and has no Flatten for two.
 """
 
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,11 +35,14 @@ def reshape_for_flatten(model: Model, root: Graph) -> Graph:
     return rewrite(model, root, lambda node, _: node in chosen and node.outputs[0] not in own, reshaped)
 
 
-def explain_input_sizes(model: Model, graph: Graph) -> Graph:
-    """Tell tract each size of an input that it cannot read: how it follows from others, or else by a name."""
+def explain_input_sizes(model: Model, graph: Graph, lacking: Container[str]) -> Graph:
+    """Tell tract each size of an input that it cannot read: how it follows from others, or else by a name.
+
+    That is wasted on a model that it refuses anyway, such as one with an operator that it is `lacking`.
+    """
     distinct = dict.fromkeys(graph.types_of(graph.inputs))
     unread = dict.fromkeys(size for x in distinct for size in _open_sizes(x) if not _is_readable(size))
-    if not unread or _is_beyond_tract(model):
+    if not unread or _is_beyond_tract(model, lacking):
         return graph
     names = {size: symbol(model.new_name("size")) for size in unread}
     renamed = {x: map_sizes(x, lambda size: names.get(size, size)) for x in distinct if names.keys() & _open_sizes(x)}
@@ -103,13 +107,13 @@ def _is_readable(size: Dim) -> bool:
     return all(len(factors) < 2 for factors, _ in terms(size)) and all(map(is_readable, atoms(size)))
 
 
-def _is_beyond_tract(model: Model) -> bool:
-    """It refuses a model with unread sizes of its own, with these operators, or with an Expand to fed sizes."""
+def _is_beyond_tract(model: Model, lacking: Container[str]) -> bool:
+    """It refuses a model with unread sizes of its own too, and one with an Expand to fed sizes."""
     posted = [model.main.types[name] for name in model.posted_inputs if name in model.main.types]
     if not all(_is_readable(size) for static_type in posted for size in _open_sizes(static_type)):
         return True
     return any(
-        node.op != "Expand" or None in (graph.types[node.inputs[1]].value or [None])
+        node.op in lacking or (node.op == "Expand" and None in (graph.types[node.inputs[1]].value or [None]))
         for graph in model.main.family()
-        for node in nodes_with({"Compress", "Expand", "Loop", "Unique"}, graph.nodes)
+        for node in graph.nodes
     )

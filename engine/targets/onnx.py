@@ -1,5 +1,7 @@
 """`onnx`, the default: standard operators with sizes left open, in forms that the common runtimes get right."""
 
+from functools import partial
+
 from engine.ir.graph import Graph
 from engine.ir.model import Model
 from engine.passes.captures import capture_no_outputs, carry_scan_captures
@@ -12,6 +14,9 @@ from engine.passes.scan_states import copy_scan_states
 from engine.passes.shared_weights import unshare_weights
 from engine.targets.target import Target
 
+NOT_IN_TRACT = frozenset({"Compress", "Loop", "Unique"})
+"""Those of the operators that it lacks whose results have sizes that depend on data."""
+
 
 def _mend_control_flow(model: Model, graph: Graph) -> Graph:
     for run in (merge_branches, copy_scan_states, carry_scan_captures, capture_no_outputs) if graph.called() else ():
@@ -21,5 +26,5 @@ def _mend_control_flow(model: Model, graph: Graph) -> Graph:
 
 TARGET = Target(
     passes=[unshare_weights, _mend_control_flow, rewrite_fed_parameters, reshape_for_flatten, shield_half_transposes],
-    last=[shield_dequantized, explain_input_sizes],
+    last=[shield_dequantized, partial(explain_input_sizes, lacking=NOT_IN_TRACT)],
 )

@@ -30,6 +30,7 @@ def _n_bits_type(attributes: Attributes, a: Type, *packed: Type | None) -> Type:
     inputs=("A", "B", "scales", "zero_points", "g_idx", "bias"),
     wrt=(0, 2, 3, 5),
     statistics=(2, 3),
+    parameters=(2, 3),
     result=_n_bits_type,
     flops=matmul_flops,
     batching=over_last_axes,

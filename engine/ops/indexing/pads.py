@@ -49,7 +49,16 @@ def _batched_pad(x: Value, pads: Value, fill: Value | None = None, axes: Value |
     return again(node, [x, op.Concat([0], before, [0], after, axis=0), fill])
 
 
-@rule("Pad", LINEAR, MOVING, wrt=(0, 2), result=_padded_type, upgrades={11: _upgrade_pad}, batching=_batched_pad)
+@rule(
+    "Pad",
+    LINEAR,
+    MOVING,
+    wrt=(0, 2),
+    parameters=(2,),
+    result=_padded_type,
+    upgrades={11: _upgrade_pad},
+    batching=_batched_pad,
+)
 def padded(
     g: Value,
     y: Value,
