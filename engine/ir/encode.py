@@ -109,6 +109,9 @@ def add_nodes(
                 elif count == 1:
                     (a,) = node.inputs
                     wiring = f"{reads[len(a)]}{a}{gives[len(y)]}{y}"
+                elif count == 3:
+                    a, b, c = node.inputs
+                    wiring = f"{reads[len(a)]}{a}{reads[len(b)]}{b}{reads[len(c)]}{c}{gives[len(y)]}{y}"
                 else:
                     wiring = ""
                     for a in node.inputs:

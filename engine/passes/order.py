@@ -23,7 +23,7 @@ def with_probes(model: Model, graph: Graph, *, outputs_only: bool = False) -> Gr
     types, sampled = dict(graph.types), [] if outputs_only else graph.nodes[:: 1 + len(graph.nodes) // PROBES]
     # A Transpose is fused into a product.
     probed = {*graph.outputs, *outputs_of(node for node in sampled if node.op not in FREE and node.op != "Transpose")}
-    results = list(filter(probed.__contains__, outputs_of(graph.nodes)))
+    results = [name for node in graph.nodes for name in node.outputs if name in probed]
     zero, emptied = next(model.names), cache(_emptied)
     types[zero] = Type(INT64, (1,), (0,))
     probes = [Node("Constant", (), (zero,), constant_attributes(types[zero]))]

@@ -23,7 +23,8 @@ def pass_sizes_as_shapes(pair: Pair) -> Pair:
     model, backward = pair.model, pair.backward
     forward, graph = backward.forward, backward.graph
     saved = set(forward.outputs).difference(pair.own_outputs) if forward is model.main else set()
-    saved = {name for name in saved if forward.types[name].value and _holds_sizes(forward.types[name])}
+    if not (saved := {name for name in saved if forward.types[name].value and _holds_sizes(forward.types[name])}):
+        return pair
     entries = dict(zip(graph.inputs, backward.inputs))
     lists = {name: entry.fwd_id for name, entry in entries.items() if entry.fwd_id in saved}
     if not lists:

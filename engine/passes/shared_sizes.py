@@ -42,7 +42,8 @@ def with_size_check(model: Model, graph: Graph) -> Graph:
 
 def _sharing_inputs(graph: Graph) -> dict[str, Shape]:
     """The inputs with a symbolic size that stands in more than one place."""
-    shapes = {name: graph.types[name].shape or () for name in graph.inputs if not graph.types[name].container}
+    given = zip(graph.inputs, graph.types_of(graph.inputs))
+    shapes = {name: x.shape for name, x in given if x.shape and Sym in map(type, x.shape) and not x.container}
     sizes: Counter[Dim] = Counter(size for shape in shapes.values() for size in shape if isinstance(size, Sym))
     shared = {size for size, count in sizes.items() if count > 1}
     return {name: shape for name, shape in shapes.items() if not shared.isdisjoint(shape)}
