@@ -6,7 +6,7 @@ anything but a QuantizeLinear reads one, as a gradient does. A Sum of one term s
 
 from engine.build.editor import Editor, rewrite
 from engine.build.value import Value, named, op
-from engine.ir.definitions import DEQUANTIZING, PICKING, ROUNDING
+from engine.ir.definitions import ARITHMETIC, DEQUANTIZING, PICKING, ROUNDING
 from engine.ir.graph import Graph, Node
 from engine.ir.model import Model
 from engine.ir.types import INT8, QUANTIZED_TYPES
@@ -30,6 +30,10 @@ def _risky_views(graph: Graph, types_codes: bool) -> set[Node]:
         source = node.inputs[0] if node.inputs else ""
         if node.op in DEQUANTIZING and _is_repeated(node, graph):
             codes[node.outputs[0]] = graph.types[source].dtype
+        elif (kept := _unchanged_input(node, graph)) in codes:
+            codes[node.outputs[0]] = codes[kept]
+        elif kept in firsts:
+            firsts[node.outputs[0]] = firsts[kept]
         elif (node.op in PICKING or node.op == "MaxPool") and (source in codes or source in firsts):
             firsts[node.outputs[0]] = firsts.get(source, node)
         elif node.op not in ROUNDING:
@@ -46,6 +50,12 @@ def _is_repeated(node: Node, graph: Graph) -> bool:
     """Only one with a single scale is, and not that of a stored weight."""
     has_one_scale = len(node.inputs) > 1 and graph.types[node.inputs[1]].shape in ((), (1,))
     return has_one_scale and node.inputs[0] not in graph.initializers
+
+
+def _unchanged_input(node: Node, graph: Graph) -> str:
+    """That of a node which the optimizer may drop first, such as a product with 1."""
+    others = [name for name in node.inputs if graph.types[name].value not in ((0,), (1,))]
+    return others[0] if node.op in ARITHMETIC and len(others) == len(node.inputs) - 1 == 1 else ""
 
 
 def _behind_a_sum(editor: Editor, node: Node) -> list[Value]:

@@ -70,10 +70,12 @@ def test_an_adapter_stays_beside_a_float_weight_that_is_quantized_on_its_way():
     np.testing.assert_allclose(run(tuned(model, state), {"x": x}, optimize=False)["y"], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("product", ["y = MatMul(d, w)", "e = Mul(one, d)  y = MatMul(e, w)"])
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime", "static"])
-def test_a_step_on_signed_activations_of_opset_21(target):
-    text = """g (float[2,3,2] x) => (float[2,3,2] y) {
-      q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = MatMul(d, w) }"""
+def test_a_step_on_signed_activations_of_opset_21(target, product):
+    text = f"""g (float[2,3,2] x) => (float[2,3,2] y) {{
+      one = Constant <value = float {{1}}> ()
+      q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  {product} }}"""
     x, w, wanted = normal(2, 3, 2), normal(2, 2), normal(2, 3, 2)
     reply = compile_step(with_weights(text, w=w, s=np.float32(0.25), z=np.int8(0)), ["w"], target=target)
     _, state = train(reply, [{"x": x, reply["targetInput"]: wanted}])
