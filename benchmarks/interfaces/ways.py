@@ -70,9 +70,11 @@ def _as_json(path: Path, form: str) -> list[bytes]:
 
 
 def service_seconds(server: Server) -> float:
-    """From Linux's scheduler, in which each thread has its nanoseconds."""
-    threads = (path for pid in (server.process.pid, *server.children()) for path in Path(f"/proc/{pid}/task").iterdir())
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+    """Of its processes, with those that it has replaced. Linux numbers a process's CPU clock after its id."""
+    front = server.process.pid
+    ended = Path(f"/proc/{front}/stat").read_text().rpartition(")")[2].split()[13:15]
+    living = (time.clock_gettime(~pid << 3 | 2) for pid in (front, *server.children()))
+    return sum(map(int, ended)) / os.sysconf("SC_CLK_TCK") + sum(living)
 
 
 def by_command(request: Request, path: Path) -> float:
