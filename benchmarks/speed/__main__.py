@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.speed import latency, operators, product, scaling
+from benchmarks.speed import latency, operators, product, scaling, stages
 from benchmarks.speed.comparisons import COMPARISONS, Setup
 from benchmarks.speed.ort_training import OrtTraining, own_environment
 from benchmarks.speed.tables import Row, report
@@ -18,7 +18,7 @@ from benchmarks.speed.timing import race
 from benchmarks.speed.workload import Workload
 from benchmarks.zoo import EXPORTERS, TIMED, Export
 
-SECTIONS = (*COMPARISONS, "http", "latency", "scaling", "profile")
+SECTIONS = (*COMPARISONS, "http", "latency", "scaling", "stages", "profile")
 PACKAGES = ("onnx", "onnxruntime", "torch", "onnx-ad")
 SHAPES = ("static", "dynamic")
 
@@ -70,6 +70,8 @@ def main() -> None:
             print(latency.report(client, exports[0], args.repeats))
     if "scaling" in sections:
         print(scaling.report())
+    if "stages" in sections:
+        print(stages.report(map(Workload.of, exports)))
     if "profile" in sections:
         for export in exports:
             print(operators.report(Workload.of(export), args.repeats))
