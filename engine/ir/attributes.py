@@ -53,6 +53,8 @@ class IntegerList(Attributes):
 
 @lru_cache(maxsize=1024)
 def _listed(element: int) -> bytes:
+    if element >= 2**63:
+        raise ValueError(f"a tensor made for it would be {element} long, which no tensor can be")
     return AttributeProto(ints=[element]).SerializeToString()
 
 
