@@ -69,18 +69,22 @@ def is_bulky(tensor: TensorProto) -> bool:
 
 
 def _only_settings(nodes: Collection[NodeProto], candidates: set[str]) -> set[str]:
-    origins, settings, others = {name: name for name in candidates}, set[str](), []
+    # A converter to float16 casts them back, by nodes that it puts after their readers.
+    origins, configured, others = {name: name for name in candidates}, [], []
     for node in nodes:
         op = node.op_type
         if op in COPYING and len(node.input) == len(node.output) == 1 and node.input[0] in origins:
-            origins[node.output[0]] = origins[node.input[0]]  # A converter to float16 casts them back.
+            origins[node.output[0]] = origins[node.input[0]]
             continue
         others.append(node)
         if DEFINITIONS[op].settings:
-            settings.update(origins[name] for name in _inputs(node, as_setting=True) if name in origins)
-    if settings:
-        settings -= {origins[name] for node in others for name in _inputs(node, as_setting=False) if name in origins}
-    return settings
+            configured.append(node)
+
+    def read_by(readers: list[NodeProto], *, as_setting: bool) -> set[str]:
+        return {origins[name] for node in readers for name in _inputs(node, as_setting=as_setting) if name in origins}
+
+    settings = read_by(configured, as_setting=True)
+    return settings and settings - read_by(others, as_setting=False)
 
 
 def _inputs(node: NodeProto, *, as_setting: bool) -> Iterable[str]:

@@ -51,7 +51,7 @@ def test_resizing_a_quantized_tensor_has_the_gradient_of_resizing_floats():
 
 def test_scales_behind_a_cast_are_no_weight():
     text = """g (float[1,1,2,3] x) => (float[1,1,?,?] y) {
-      wide = Cast <to = 1> (scales)  y = Resize <mode = "linear"> (x, , wide) }"""
+      y = Resize <mode = "linear"> (x, , wide)  wide = Cast <to = 1> (scales) }"""
     model = with_weights(text, scales=np.array([1, 1, 2, 2], np.float16))
     feeds, seeds = {"x": normal(1, 1, 2, 3)}, {"y": normal(1, 1, 4, 6)}
     gradients = run_pair(autodiff(model, target="static"), feeds, seeds)[1]
