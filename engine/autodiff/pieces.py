@@ -34,7 +34,9 @@ def scattered_at_once(terms: list[Value], x: Value) -> list[Value]:
     for term in terms:
         if scatter := sparse_scatter(term):
             zeros, indices, updates = map(named, scatter[:3])
-            alike = zeros.name, scatter.axis, indices.dtype, with_size(updates.shape, scatter.axis)
+            # Not by name: in a large graph, equal zeros are built again. A sequence's always have its length.
+            whole = zeros.dtype if x.type.container else zeros.type
+            alike = whole, scatter.axis, indices.dtype, with_size(updates.shape, scatter.axis)
             groups.setdefault(alike, []).append((term, scatter))
         else:
             others.append(term)

@@ -252,6 +252,14 @@ def test_an_unrolled_recurrence_builds_few_tensors_of_its_inputs_size(read, rows
     assert terms <= 4
 
 
+@pytest.mark.parametrize("read", ["Gather", "SequenceAt"])
+def test_reads_are_scattered_at_once_in_a_graph_too_large_to_merge_equal_nodes(read, monkeypatch):
+    monkeypatch.setattr("engine.build.builder.MOST_MERGEABLE", 10)
+    given = {"x": RNG.normal(size=(22, 2)), "order": np.array(PLACES), "lengths": np.ones(22, np.int64)}
+    graph = check_gradients(unrolled(read, "T", fed=True), given, ["SafeAddFwdOutputs"])["bwdGraph"].graph
+    assert [node.op_type for node in graph.node].count("ScatterElements") == 1
+
+
 @pytest.mark.parametrize("case", ["Slice", "chunks", "GatherND of a batch"])
 def test_second_derivatives_through_a_loop(case):
     model, shape = LOOPS[case]
