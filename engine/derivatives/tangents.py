@@ -10,7 +10,7 @@ from engine.build.builder import current
 from engine.build.editor import editing, pruned
 from engine.build.tensors import reduce_mean
 from engine.build.value import Value, named, op
-from engine.ir.definitions import MULTIPLICATIVE, REARRANGING
+from engine.ir.definitions import MULTIPLICATIVE, REARRANGING, TOTALLING
 from engine.ir.dims import product
 from engine.ir.graph import Graph, Node, inputs_of
 from engine.ir.model import Model
@@ -43,7 +43,7 @@ def with_fewer_passes(model: Model, graph: Graph) -> Graph:
 
 def _odd_input(node: Node, opposites: dict[str, Value]) -> int | None:
     """The position of an input among `opposites` whose negation negates the result."""
-    count = 2 if node.op in MULTIPLICATIVE else int(node.op in REARRANGING or node.op in ("ReduceSum", "ReduceMean"))
+    count = 2 if node.op in MULTIPLICATIVE else int(node.op in REARRANGING or node.op in TOTALLING)
     if node.op == "Mul" and node.inputs[0] == node.inputs[1]:
         return None
     return next((at for at in range(count) if node.inputs[at] in opposites), None)
