@@ -99,6 +99,8 @@ def hard_sigmoid(g: Value, y: Value, x: Value, *, guard: Guard, alpha: float = 0
 
 @rule("HardSwish", ELEMENTWISE, SCALING, flops=8)
 def hard_swish(g: Value, y: Value, x: Value) -> Value:
+    if portable():  # OpenVINO's HardSigmoid would take images out of their layout.
+        return g * (op.Clip(x, -3, 3) * (indicator(op.Abs(x) < 3, x) + 1) * (1 / 6) + 0.5)
     gate = op.HardSigmoid(x, alpha=1 / 6, beta=0.5)
     return g * (gate + indicator(op.Abs(x) < 3, x) * (gate - 0.5))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+from engine.build.builder import current
 from engine.build.tensors import (
     END,
     arange,
@@ -11,7 +12,9 @@ from engine.build.tensors import (
     full,
     indicator,
     matrix_transpose,
+    move_axis,
     only_where,
+    pad,
     portable,
     reduce,
     reduce_sum,
@@ -31,7 +34,7 @@ from engine.ir.types import INT64, Type, tensor
 from engine.ops.batching import Batch, Batched, as_rows_of_one, by_row
 from engine.ops.conv.general import input_gradient
 from engine.ops.conv.layouts import channels_last, planes
-from engine.ops.conv.windows import Windows, positions, ranked, reads_inside
+from engine.ops.conv.windows import Windows, holders, positions, ranked, reads_inside
 from engine.ops.define import composite, rule
 from engine.ops.guards import nan_unless
 from engine.ops.indexing.adjoints import along
@@ -109,9 +112,20 @@ def _to_largest(g: Value, x: Value, windows: Windows) -> Value:
     read = reshape(reads_inside(windows), (n_windows, taps))
     # With channels last, Gather copies long runs.
     patches = op.Gather(channels_last(x), read, axis=1)
-    tap = matrix_transpose(op.ArgMax(patches, axis=2, keepdims=0))
-    chosen = op.Gather(_flat(read), tap + arange(n_windows) * taps)
+    tap = op.ArgMax(patches, axis=2, keepdims=0)
+    if current().model.fixes_sizes and x.type.is_sized:
+        return _from_choosers(g, op.Gather(_flat(read), tap + along(arange(n_windows) * taps, 0, 2)), windows)
+    chosen = op.Gather(_flat(read), matrix_transpose(tap) + arange(n_windows) * taps)
     return reshape(scatter_add(full((batch, channels, area), 0, g.dtype), chosen, planes(g), 2), x.shape)
+
+
+def _from_choosers(g: Value, chosen: Value, windows: Windows) -> Value:
+    """Each pixel sums `g` over the windows that chose it. With fixed sizes, a scatter that adds would have to sort."""
+    (batch, channels, *counts), sizes = g.shape, [s.size for s in windows]
+    rows = reshape(move_axis(g, 1, -1), (batch, product(counts), channels))
+    shares, choices = (op.Gather(pad(x, {1: (0, 1)}), holders(windows), axis=1) for x in (rows, chosen))
+    totals = reduce_sum(only_where(op.Equal(choices, along(arange(product(sizes)), 0, 3)), shares), [2])
+    return move_axis(reshape(totals, (batch, *sizes, channels)), -1, 1)
 
 
 @rule("GlobalMaxPool", RESAMPLING, result=global_pool_type, batching=by_row(0))

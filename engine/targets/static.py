@@ -12,8 +12,8 @@ from engine.targets.forms.workarounds import WORKAROUNDS
 from engine.targets.target import Target
 
 OPERATORS = {
-    *"ArgMax ArgMin Elu GreaterOrEqual HardSigmoid HardSwish LRN LeakyRelu LessOrEqual PRelu Relu Selu Softplus TopK "
-    "com.microsoft::MatMulNBits".split(),
+    *"ArgMax ArgMin DepthToSpace Elu GreaterOrEqual HardSigmoid HardSwish LRN LeakyRelu LessOrEqual PRelu Relu Selu "
+    "Softplus SpaceToDepth TopK com.microsoft::MatMulNBits".split(),
     *DEQUANTIZING,
     *(op for op in ROUNDING if "::" not in op),
 }

@@ -1,10 +1,13 @@
-"""Chooses the form of each gradient, by kind and by known sizes. The thresholds were measured on ONNX Runtime."""
+"""Chooses the form of each gradient, by kind and by known sizes. The thresholds were measured on ONNX Runtime, and
+those for fixed sizes on OpenVINO.
+"""
 
+from engine.build.builder import current
 from engine.build.tensors import portable
 from engine.build.value import Value
 from engine.ir.dims import Dim, product
 from engine.ir.types import HALVES
-from engine.ops.conv import banded, dense, depthwise, general, pointwise
+from engine.ops.conv import banded, dense, depthwise, fixed, general, pointwise
 from engine.ops.conv.windows import Windows, is_pointwise
 from engine.ops.windows import Window
 
@@ -54,12 +57,27 @@ def _shares_readers(channels: Dim, filters: Dim, windows: Windows, groups: int) 
     return fits and _at_most(SHORTEST_RUN * groups, channels) and _at_most(SHORTEST_RUN * groups, filters)
 
 
+def _is_unrolled(g: Value, windows: Windows) -> bool:
+    """Whether the forms of a target that fixes every size apply. In half precision a single product can overflow."""
+    if not current().model.fixes_sizes or not g.type.is_sized or 0 in g.shape or g.dtype in HALVES:
+        return False
+    return all(type(s.size) is int for s in windows) and _at_most(product(s.taps for s in windows), MAX_UNROLLED)
+
+
 def input_gradient(g: Value, w: Value, windows: Windows, groups: int) -> Value:
     """The gradient of a convolution's input."""
     filters, channels = w.shape[0], w.shape[1] * groups
+    is_unrolled = _is_unrolled(g, windows)
     if groups == 1 and is_pointwise(windows):
-        is_small = _at_most(product(s.size for s in windows), 49)
-        return (pointwise.spread_whole_batch if is_small else pointwise.spread_each_image)(g, w)
+        area = product(s.size for s in windows)
+        if _at_most(area, 1 if is_unrolled else 49):
+            return pointwise.spread_whole_batch(g, w)
+        # A ConvTranspose needs no transposed weights, but ONNX Runtime copies its result.
+        if is_unrolled or _at_most(area, 2 * filters):
+            return general.input_gradient(g, w, windows, groups)
+        return pointwise.spread_each_image(g, w)
+    if is_unrolled and groups > 1:
+        return general.input_gradient(g, w, windows, groups)
     if is_banded(channels, filters, windows, groups):
         return banded.input_gradient(g, w, windows)
     if groups == 1 and _is_tiny(filters, windows):
@@ -73,6 +91,8 @@ def correlate(x: Value, g: Value, windows: Windows, groups: int) -> Value:
     """The gradient of a convolution's weights."""
     channels, filters = x.shape[1], g.shape[1]
     n_windows, taps = product(s.count for s in windows), product(s.taps for s in windows)
+    if _is_unrolled(g, windows) and x.type.is_sized and (total := _correlate_unrolled(x, g, windows, groups)):
+        return total
     if groups == 1 and is_pointwise(windows):
         # In half precision, one image's sum could overflow where the total does not.
         is_large = x.dtype not in HALVES and _at_most(3 * filters * channels, n_windows * (filters + channels))
@@ -90,6 +110,20 @@ def correlate(x: Value, g: Value, windows: Windows, groups: int) -> Value:
     if (has_runs or groups > 1) and _at_most(taps, MAX_UNROLLED):
         return dense.correlate_taps(x, g, windows, groups)
     return _correlate_any(x, g, windows, groups)
+
+
+def _correlate_unrolled(x: Value, g: Value, windows: Windows, groups: int) -> Value | None:
+    channels, filters = x.shape[1], g.shape[1]
+    if 1 < groups == channels == filters:
+        # A large kernel has many taps, and OpenVINO gathers rows quickly only if they are longer than a register.
+        if _fits_a_band(windows, 80) and _at_most(5, windows[1].taps) and _at_most(17, windows[1].size):
+            return banded.correlate(x, g, windows, shares_readers=False)
+        return fixed.correlate_depthwise(x, g, windows)
+    if groups > 1:
+        return fixed.correlate_groups(x, g, windows, groups)
+    if is_pointwise(windows):
+        return fixed.correlate_pointwise(x, g)
+    return None if _at_most(SHORTEST_RUN, channels) else fixed.correlate_stem(x, g, windows)
 
 
 def _can_be_kernel(g: Value) -> bool:

@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from math import prod
 from typing import Any, cast
+
+import numpy as np
 
 from engine.build.builder import current
 from engine.build.tensors import END, arange, indicator, pad, portable, reshape, shape_of
-from engine.build.value import Value, integers, op, retyped, typed
+from engine.build.value import Value, constant, integers, op, retyped, typed
 from engine.ir.dims import Dim, product
 from engine.ir.types import INT32, INT64, Type
 from engine.ops.windows import Window
@@ -121,6 +124,17 @@ def reads_inside(windows: Windows) -> Value:
     sizes, rank = [s.size for s in windows], len(windows)
     first, *others = (_offsets_inside(s, product(sizes[axis + 1 :]), axis, rank) for axis, s in enumerate(windows))
     return sum(others, first)
+
+
+def holders(windows: Windows) -> Value:
+    """[pixels, candidates]: the windows that may hold each pixel, or else one after the last. Sizes are known."""
+    known: Any = windows
+    none, pitch, total = prod(s.count for s in known), 1, np.zeros((1, 1), np.int64)
+    for s in reversed(known):
+        window = (np.arange(s.size)[:, None] + s.before) // s.stride - np.arange(-(-s.extent // s.stride))
+        offsets = np.where((window >= 0) & (window < s.count), window * pitch, none)
+        total, pitch = (offsets[:, None, :, None] + total[:, None]).reshape(s.size * len(total), -1), pitch * s.count
+    return constant(total.clip(max=none))
 
 
 def patches(x: Value, windows: Windows) -> Value:

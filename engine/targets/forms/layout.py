@@ -61,14 +61,20 @@ def sliced(
     firsts = numbers(starts, "starts")
     listed = numbers(axes, "axes") if axes else range(len(firsts))
     strides = numbers(steps, "steps") if steps else [1] * len(firsts)
+    cuts, strided = {}, {}
     for axis, start, step in zip(listed, firsts, strides):
         size, length = sizes(x)[axis], call.shape[axis]
         first = min(max(start + size * (start < 0), 0), size - (step < 0))
         if step != 1 and length > 1:
-            x = op.Gather(x, constant(first + step * np.arange(length)), axis=axis)
+            strided[axis % x.rank] = first + step * np.arange(length)
         elif length < size:
-            result = Type(x.dtype, with_size(sizes(x), axis % x.rank, length))
-            x = native("Slice", result, x, [first], [first + length], [axis % x.rank])
+            cuts[axis % x.rank] = first
+    if cuts:
+        shape = tuple(call.shape[axis] if axis in cuts else size for axis, size in enumerate(sizes(x)))
+        lasts = [first + shape[axis] for axis, first in cuts.items()]
+        x = native("Slice", Type(x.dtype, shape), x, list(cuts.values()), lasts, list(cuts))
+    for axis, chosen in strided.items():
+        x = op.Gather(x, constant(chosen), axis=axis)
     return x
 
 

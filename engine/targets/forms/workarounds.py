@@ -1,7 +1,6 @@
 """Forms that keep clear of what some runtime lacks or gets wrong. Each says which."""
 
 from math import inf, prod
-from typing import Any
 
 from engine.build.tensors import (
     arange,
@@ -20,8 +19,9 @@ from engine.build.tensors import (
 )
 from engine.build.value import Value, op
 from engine.ir.types import FLOATS, INT64
+from engine.ops.conv.general import convolve
 from engine.ops.indexing.adjoints import along
-from engine.ops.windows import windows_onto
+from engine.ops.windows import Window, windows_onto
 from engine.passes.specialize.dialect import Call, Forms, sizes, unchanged
 from engine.targets.forms import windows as plain
 from engine.targets.forms.elementwise import reduced_axes, where
@@ -102,23 +102,38 @@ def matmul(call: Call, a: Value, b: Value) -> Value | None:
 def conv(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
     """MNN takes no bias that is fed."""
     y = _over_rows(call, x, w) if x.rank == 3 else plain.conv(call, x, w)
-    return y + along(bias, 1, y.rank) if bias else y
+    return _biased(y, bias)
 
 
 @WORKAROUNDS.of("ConvTranspose")
 def conv_transpose(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
     """With groups it crashes MNN, so it is then a Conv over an input that has zeros between its elements."""
     if (groups := call.get("group", 1)) == 1:
-        y = _over_rows(call, x, w) if x.rank == 3 else plain.conv_transpose(call, x, w)
-    else:
-        windows: Any = windows_onto(call.attributes, sizes(x)[2:], sizes(w)[2:])
-        for axis, window in enumerate(windows, 2):
-            x = plain.spaced(x, axis, window.stride)
-            x = pad(x, {axis: (window.extent - 1 - window.before, window.extent - 1 - window.overhang)})
-        grouped = reshape(w, (groups, sizes(w)[0] // groups, *sizes(w)[1:]))
-        swapped = reshape(move_axis(grouped, 1, 2), (call.shape[1], sizes(w)[0] // groups, *sizes(w)[2:]))
-        y = op.Conv(x, flip(swapped, range(2, w.rank)), group=groups, dilations=[s.dilation for s in windows])
-    return y + along(bias, 1, y.rank) if bias else y
+        return _biased(_over_rows(call, x, w) if x.rank == 3 else plain.conv_transpose(call, x, w), bias)
+    filters, each, *kernel = sizes(w)
+    windows = windows_onto(call.attributes, sizes(x)[2:], kernel)
+    x = _with_gaps(x, [s.stride for s in windows])
+    turned = [
+        Window(size, s.size, s.taps, 1, s.dilation, s.extent - 1 - s.before, s.before + s.size - size)
+        for s, size in zip(windows, sizes(x)[2:])
+    ]
+    flipped = flip(reshape(w, (groups, filters // groups, each, prod(kernel))), [3])
+    swapped = reshape(move_axis(flipped, 1, 2), (groups * each, filters // groups, *kernel))
+    return _biased(convolve(x, swapped, turned, groups), bias)
+
+
+def _with_gaps(x: Value, steps: list[int]) -> Value:
+    """`x` with its pixels `steps` apart, and perhaps zeros after the last. OpenVINO is slow to gather single pixels."""
+    if len(steps) == 2 and 1 < steps[0] == steps[1]:
+        return op.DepthToSpace(pad(x, {1: (0, (prod(steps) - 1) * sizes(x)[1])}), blocksize=steps[0])
+    for axis, step in enumerate(steps, 2):
+        x = plain.spaced(x, axis, step)
+    return x
+
+
+def _biased(y: Value, bias: Value | None) -> Value:
+    """The bias gets the images' rank, or OpenVINO would rearrange them to add it."""
+    return y + reshape(bias, (1, *sizes(bias), *[1] * (y.rank - 2))) if bias else y
 
 
 def _over_rows(call: Call, x: Value, w: Value) -> Value:
