@@ -1,4 +1,4 @@
-"""python -m benchmarks.runtimes: the whole matrix of runtime by target by form, as Markdown. A new fault fails it."""
+"""python -m benchmarks.runtimes: the whole matrix of runtime by target by form, as Markdown. Any fault fails it."""
 
 import argparse
 import sys
@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tests.runtimes.known import known_fault
 from tests.runtimes.matrix import FORMS, NOT_JUDGED, OPEN_SIZES, PROMISED, RIGHT, Trial
 from tests.runtimes.runtime import PACKAGES, Runtime
 from tests.runtimes.subjects import all_subjects
@@ -43,7 +42,7 @@ def main() -> int:
                 for form in args.forms:
                     verdict = trials[target].verdict(runtimes[name], form)
                     counts[next(filter(verdict.startswith, COLUMNS))] += 1
-                    if verdict.startswith(("wrong", "refused")) and not known_fault(subject_name, target, name, form):
+                    if verdict.startswith(("wrong", "refused")):
                         faults += 1
                         print(subject_name, target, name, form, verdict, file=sys.stderr, flush=True)
     print(f"| target | runtime | {' | '.join(COLUMNS)} |\n| --- | --- |{' ---: |' * len(COLUMNS)}")

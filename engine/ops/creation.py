@@ -82,8 +82,11 @@ def _range_type(_: Attributes, start: Type, limit: Type, delta: Type) -> Type:
 
 @rule("Range", wrt=(0, 2), settings=(1,), result=_range_type)
 def progression(g: Value, y: Value, start: Value, limit: Value, delta: Value) -> Gradients:
-    return (
-        lambda: reshape_like(reduce_sum(g), start),
-        None,
-        lambda: reshape_like(reduce_sum(g * op.Round((y - start) / delta)), delta),
-    )
+    def total(terms: Value, like: Value) -> Value:
+        if like.type.shape is not None:
+            return reshape_like(reduce_sum(terms), like)
+        # tract takes no saved shape, and learns the rank of a saved input only from a Range that reads it.
+        no_sizes = op.Shape(op.Range(start, limit, delta), end=0)
+        return op.Reshape(reduce_sum(terms), op.Concat(op.Shape(like), no_sizes, axis=0))
+
+    return lambda: total(g, start), None, lambda: total(g * op.Round((y - start) / delta), delta)

@@ -4,7 +4,6 @@ from functools import cache
 
 import pytest
 
-from tests.runtimes.known import known_fault
 from tests.runtimes.matrix import FORMS, NOT_JUDGED, RIGHT, Trial
 from tests.runtimes.runtime import RunFailed, Runtime, is_installed
 from tests.runtimes.subjects import all_subjects, trap
@@ -16,7 +15,7 @@ ON_TRACT = [
     f"rule/{case}"
     for case in """algebra/STFT-1/weights elementwise/Softmax-3/dynamic layout/Range-1/static sampling/Resize-1/dynamic
     sampling/Resize-7/dynamic sampling/Resize-23/dynamic selections/TopK-1/run-time windows/GlobalMaxPool-1/dynamic
-    quantization/com.microsoft::MatMulNBits-1/weights""".split()
+    quantization/com.microsoft::MatMulNBits-1/weights layout/Range-1/rankless""".split()
 ]
 ON_MNN = [
     "trap/empty_weight",
@@ -67,7 +66,7 @@ def test_the_gradient_is_right_in_every_form(runtimes, target, name, subject):
     assert trial.forward_is_right(runtime) == ((name, subject) not in UNFIT)
     for form in FORMS[1:2] if subject.startswith("export/") else FORMS:
         verdict = trial.verdict(runtime, form)
-        assert (verdict in (RIGHT, NOT_JUDGED)) == (not known_fault(subject, target, name, form)), f"{form}: {verdict}"
+        assert verdict in (RIGHT, NOT_JUDGED), f"{form}: {verdict}"
 
 
 def test_tract_takes_a_recomputed_batch_normalization(runtimes):
