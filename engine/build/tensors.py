@@ -5,7 +5,20 @@ from itertools import accumulate
 
 from engine.build.builder import current, number_attributes
 from engine.build.sizes import size_vector
-from engine.build.value import Operand, Operator, Value, in_forward, named, op, retyped, scalar, several, typed, vector
+from engine.build.value import (
+    Operand,
+    Operator,
+    Value,
+    as_number,
+    in_forward,
+    named,
+    op,
+    retyped,
+    scalar,
+    several,
+    typed,
+    vector,
+)
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes, shared_attributes
 from engine.ir.definitions import RESHAPING
 from engine.ir.dims import Dim, Sym, is_natural, maximum, may_stretch, minimum, product
@@ -253,7 +266,7 @@ def _ones(count: Dim) -> Value:
 def _sum_if_one(g: Value, axis: int, size: Dim) -> Value:
     """Most runtimes need constant axes, so the sum is put before `g`, and the size decides where to cut."""
     both = op.Concat(reduce_sum(g, [axis], keepdims=True), g, axis=axis)
-    return narrow(both, axis, minimum(size - 1, 1), size)
+    return narrow(both, axis, minimum(maximum(size - 1, 0), 1), size)
 
 
 def _sum_where_one(g: Value, sizes: Value) -> Value:
@@ -282,7 +295,8 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim) -> Value:
 def flip(x: Value, axes: Sequence[int]) -> Value:
     if portable() and x.type.shape is not None:  # tract fails on most Slices that step backwards.
         for axis in axes:
-            x = retyped(op.Gather(x, op.Sub(x.shape[axis] - 1, arange(x.shape[axis])), axis=axis), x.type.plain)
+            size = x.shape[axis]
+            x = retyped(op.Gather(x, as_number(size - 1) - arange(size), axis=axis), x.type.plain)
         return x
     count = len(axes)
     return retyped(op.Slice(x, [-1] * count, [-END] * count, axes, [-1] * count), x.type.plain)

@@ -160,7 +160,9 @@ def as_number(size: Dim) -> Value:
     """An int64 scalar that tract can multiply or clip by. It keeps a bare size symbolic, and then cannot."""
     if isinstance(size, int) or not current().model.portable:
         return scalar(size, INT64)
-    return op.Abs(scalar(size, INT64)) if is_natural(size) else scalar(size, INT32).cast(INT64)
+    number = op.Abs(scalar(size, INT64)) if is_natural(size) else scalar(size, INT32).cast(INT64)
+    current().types[number.name] = number.type.plain  # Or a later pass would put the size back.
+    return named(number.name)
 
 
 def vector(dims: Sequence[Dim]) -> Value:

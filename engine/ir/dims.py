@@ -292,5 +292,5 @@ def if_large(dim: Dim) -> int:
     """What `dim` is if every free size is large: enough to order sizes by, where a wrong guess costs only time."""
     try:
         return dim if isinstance(dim, int) else cast(int, substitute(dim, {}, lambda _: 2**20))
-    except ZeroDivisionError:  # It divides by a difference or a ratio of two sizes.
+    except (ZeroDivisionError, ValueError):  # It divides by a difference of sizes, or broadcasts a size and a multiple.
         return 2**20

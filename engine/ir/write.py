@@ -1,8 +1,9 @@
 """From graphs back to a ModelProto."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from copy import copy
 from operator import is_
+from typing import Any
 
 from google.protobuf.message import Message
 from onnx import (
@@ -17,6 +18,7 @@ from onnx import (
 )
 
 from engine.formats.written import Written
+from engine.ir.dims import Sym
 from engine.ir.encode import add_nodes, declarations
 from engine.ir.graph import CALLEE, Graph, Node, inputs_of, nodes_with, outputs_of
 from engine.ir.model import Model
@@ -59,10 +61,12 @@ class Writer:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.functions: list[Graph] = []
+        self.main_graph: Graph | None = None
         self.imports = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
 
     def main(self, proto: GraphProto, graph: Graph) -> dict[int, list[bytes]]:
         """Returns the fields that it leaves encoded."""
+        self.main_graph = graph
         source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
         if not self._copy_at_once(proto, graph, source):
             _copy_fields(proto, source, but=("node", *REWRITTEN))
@@ -167,6 +171,8 @@ class Writer:
         self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str] = {}, outer: Scopes = ()
     ) -> Callable[[Node], None]:
         def add_one(node: Node) -> None:
+            if node.op == "Scan" and graph is self.main_graph and node.proto is None and self.model.portable:
+                proto.value_info.extend(_scanned(node, graph))
             if node.graphs or names or node.proto is None:
                 self._rewrite(proto.node.add(), node, graph, names, outer)
             else:
@@ -221,6 +227,23 @@ def _beyond_inference(graph: Graph, custom_ops: Container[str]) -> list[str]:
     custom = list(nodes_with(custom_ops, graph.nodes))
     views = set(outputs_of(nodes_with({"Reshape"}, graph.nodes)))
     return list(dict.fromkeys([*outputs_of(custom), *filter(views.__contains__, inputs_of(custom))]))
+
+
+def _scanned(node: Node, graph: Graph) -> Iterator[ValueInfoProto]:
+    """The open sizes that a Scan's body works on. tract needs them, and loses them at a barrier or ConvTranspose."""
+    states = len(node.own_inputs) - node.attributes["num_scan_inputs"]
+    axes = [None] * states + list(node.attributes.get("scan_input_axes") or [0] * (len(node.own_inputs) - states))
+    for name, axis in dict(zip(node.own_inputs, axes)).items():
+        static_type = graph.types[name]
+        if name not in graph.inputs and name not in graph.outputs and static_type.shape and not static_type.is_sized:
+            shape: Any = [size if isinstance(size, int) or _is_plain(size) else None for size in static_type.shape]
+            if axis is not None:
+                shape[axis] = None
+            yield ValueInfoProto(name=name, type=_type(Type(static_type.dtype, tuple(shape)), nested=False))
+
+
+def _is_plain(size: Sym | None) -> bool:
+    return bool(size and size.atom and not size.atom.function)
 
 
 def _type(static_type: Type, nested: bool) -> TypeProto:

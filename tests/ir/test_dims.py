@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.ir.attributes import NO_ATTRIBUTES
-from engine.ir.dims import broadcast, divide, is_natural, maximum, minimum, substitute, symbol
+from engine.ir.dims import broadcast, divide, if_large, is_natural, maximum, minimum, substitute, symbol
 from engine.ir.types import FLOAT, INT64, Type
 from engine.ops.indexing.slices import slice_type
 
@@ -56,3 +56,7 @@ def test_only_proved_sizes_are_equal():
     assert divide(A * B * 12, B * 4) == A * 3
     assert broadcast(A, B) == broadcast(B, broadcast(A, B)) not in (A, B)
     assert broadcast(A, minimum(A, 512)) == A
+
+
+def test_a_size_whose_parts_cannot_be_equally_large_still_counts_as_large():
+    assert if_large(broadcast(A, 2 * B)) == if_large(divide(A, A - B)) == if_large(A)

@@ -71,7 +71,32 @@ def test_gradient_is_the_transpose_of_the_operator_in_any_geometry(op):
         check_transpose(op, *random_geometry(op, draw), draw.choice([(), (0,), (0,), (0, 2, 3, 4), None]))
 
 
-@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "AveragePool"])
+def test_the_forms_for_fixed_sizes_are_too(op):
+    draw = random.Random(f"static {op}")
+    for _ in range(60):
+        shapes, attributes = random_geometry(op, draw)
+        if draw.random() < 0.5:  # Equal strides have forms of their own.
+            attributes["strides"] = [max(attributes["strides"])] * len(attributes["strides"])
+        check_transpose(op, shapes, attributes, (), target="static")
+
+
+def test_max_pool_with_fixed_sizes_sends_each_gradient_to_the_runtimes_own_index():
+    draw, rng = random.Random(0), np.random.default_rng(0)
+    for _ in range(60):
+        shapes, attributes = random_geometry("AveragePool", draw)
+        attributes = {name: x for name, x in attributes.items() if name not in ("count_include_pad", "auto_pad")}
+        attributes["dilations"] = [1] * len(attributes["strides"]) if any(attributes.get("pads", ())) else None
+        arrays = {"x": rng.integers(3, size=shapes["x"]).astype(np.float32)}  # With many ties.
+        model = one_node("MaxPool", arrays, **attributes)
+        gradients, seed = gradients_of(model, arrays, target="static")
+        model.graph.node[0].output.append("at")
+        model.graph.output.add(name="at")
+        expected = np.bincount(run(model, arrays)["at"].ravel(), seed.ravel(), arrays["x"].size)
+        np.testing.assert_allclose(gradients["x"].ravel(), expected, atol=1e-5, err_msg=str(attributes))
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "static"])
 @pytest.mark.parametrize(
     ("channels", "filters", "groups"), [(16, 24, 1), (8, 256, 1), (16, 32, 2), (16, 16, 4), (16, 16, 16)]
 )
@@ -84,7 +109,8 @@ def test_layers_of_the_usual_kinds(channels, filters, groups, target):
             pads = [taps // 2 * dilation + (draw.random() < 0.1) for dilation in dilations * 2]
             attributes = {"group": groups, "strides": [stride] * len(sizes), "dilations": dilations, "pads": pads}
             shapes = {"x": (2, channels, *sizes), "w": (filters, channels // groups, *[taps] * len(sizes))}
-            check_transpose("Conv", shapes, attributes, draw.choice([(), (0,), (0,), (0, 2, 3, 4)]), target=target)
+            dynamic = () if target == "static" else draw.choice([(), (0,), (0,), (0, 2, 3, 4)])
+            check_transpose("Conv", shapes, attributes, dynamic, target=target)
 
 
 @pytest.mark.parametrize(("op", "attributes"), [("MaxPool", {"kernel_shape": [4]}), ("GlobalMaxPool", {})])
@@ -116,12 +142,15 @@ def test_half_precision_sums_do_not_overflow_on_the_way():
     assert gradients["w"].ravel().tolist() == [400] * 4
 
 
+@pytest.mark.parametrize("target", ["onnx", "static"])
 @pytest.mark.parametrize(
     ("weights", "groups"), [((3, 8, 1, 1), 1), ((16, 8, 3, 3), 1), ((8, 1, 3, 3), 8), ((4, 4, 3, 3), 2)]
 )
-def test_an_empty_batch_gives_zero_weight_gradients(weights, groups):
+def test_an_empty_batch_gives_zero_weight_gradients(weights, groups, target):
     arrays = {"x": np.ones((0, 8, 4, 4), np.float32), "w": np.ones(weights, np.float32)}
-    gradients, _ = gradients_of(one_node("Conv", arrays, dynamic=(0,), group=groups), arrays)
+    gradients, _ = gradients_of(
+        one_node("Conv", arrays, dynamic=(0,), group=groups), arrays, target=target, dims={"d0": 0}
+    )
     assert gradients["x"].shape == (0, 8, 4, 4)
     np.testing.assert_array_equal(gradients["w"], np.zeros(weights))
 

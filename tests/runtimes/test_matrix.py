@@ -2,8 +2,10 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 
+from tests.derivatives.running import derivative, slopes
 from tests.runtimes.matrix import FORMS, NOT_JUDGED, RIGHT, Trial
 from tests.runtimes.runtime import RunFailed, Runtime, is_installed
 from tests.runtimes.subjects import all_subjects, trap
@@ -21,6 +23,7 @@ ON_MNN = [
     "trap/empty_weight",
     "trap/saved_after_a_shuffle",
     "trap/merged_planes",
+    *(f"rule/conv/Conv-{number}/weights" for number in (6, 18, 21)),
     "rule/selections/ReverseSequence-1/run-time",
     "rule/sampling/RoiAlign-1/run-time",
 ]
@@ -74,6 +77,27 @@ def test_tract_takes_a_recomputed_batch_normalization(runtimes):
     subject.options = {"stitchStrategy": "RecomputeMinimal"}
     for form in FORMS:
         assert Trial(subject, "onnx").verdict(runtimes("tract"), form) == RIGHT
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'h = RNN<hidden_size=2, direction="reverse">(x, w, w) y = Squeeze(h, one)',
+        "a = Slice(x, one, end) b = Slice(x, zero, last) y = Mul(a, b)",
+        'r = Transpose<perm=[1,2,0]>(x) u = Unsqueeze(r, last) y = Resize<mode="linear">(u, , scales)',
+    ],
+)
+def test_tract_takes_forward_mode_along_an_open_length(runtimes, nodes):
+    model = parse(
+        f"""g (float[t,3,2] x) => (float[] y) <float[1,2,2] w={{1,2,-1,0}}, float[4] scales={{1,1,2,2}},
+            int64[1] zero={{0}}, int64[1] one={{1}}, int64[1] last={{-1}}, int64[1] end={{{2**63 - 1}}}>
+            {{ {nodes} }}"""
+    )
+    x, direction = np.random.default_rng(0).uniform(-1, 1, (2, 4, 3, 2)).astype(np.float32)
+    reply = derivative(model, "jvp", wrt=["x"])
+    outputs = runtimes("tract")(reply["graph"], {"x": x, reply["tangents"][0]["input"]: direction})
+    expected = slopes(model, {"x": x}, {"x": direction})["y"]
+    np.testing.assert_allclose(outputs[reply["results"][0]["output"]], expected, atol=2e-3)
 
 
 def test_a_wrong_gradient_is_noticed(runtimes):

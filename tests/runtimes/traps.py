@@ -147,6 +147,13 @@ TRAPS = {
                 again = Identity(go) p = MatMul(s, w) next = Tanh(p) }>(trips, yes, x) }""",
         {"x": (2, 3), "w": (3, 3)},
     ),
+    "recurrence_then_convolution": (
+        """g (float[t,n,2] x, float[1,n,2] first, float[1,6,2] w, float[1,6,2] wr, float[3,2,3] wk) => (float[n,3,t] y)
+            <int64[1] one={1}> {
+            h = GRU<hidden_size=2>(x, w, wr, , , first) s = Squeeze(h, one) c = Transpose<perm=[1,2,0]>(s)
+            y = Conv<pads=[1,1]>(c, wk) }""",
+        {"x": (4, 2, 2), "first": (1, 2, 2), "w": (1, 6, 2), "wr": (1, 6, 2), "wk": (3, 2, 3)},
+    ),
     "empty_weight": (
         "g (float[2,3] x, float[2,3] w, float[2,0] w0) => (float[2,3] y) { h = Concat<axis=1>(w, w0) y = Mul(x, h) }",
         {"x": (2, 3), "w": (2, 3), "w0": (2, 0)},

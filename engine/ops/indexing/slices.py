@@ -159,7 +159,9 @@ def _unstride(g: Value, axis: int, cut: Cut, size: Dim) -> Value:
 
 
 def _pad_from(g: Value, axis: int, start: Value, size: Dim) -> Value:
-    """`g` among zeros, from a start that only the run can tell."""
+    """`g` among zeros, from a start that may be one that only the run can tell."""
+    if start.type.value and (first := start.type.value[0]) is not None:
+        return shaped(pad(g, {axis: (first, size - first - g.shape[axis])}), with_size(g.shape, axis, size))
     only_axis = vector([int(other == axis) for other in range(g.rank)])
     pads = concat([only_axis * start, only_axis * (vector([size - g.shape[axis]]) - start)], 0)
     return shaped(op.Pad(g, pads), with_size(g.shape, axis, size))

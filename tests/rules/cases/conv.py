@@ -24,6 +24,8 @@ CASES = [
     Case("Conv", floats(2, 2, 3, 4), floats(2, 1, 5, 5), floats(2), group=2, pads=[2, 1, 3, 4], dilations=[1, 2]),
     Case("Conv", floats(2, 2, 5, 4), floats(2, 1, 2, 2), group=2, dilations=[2, 3]),
     Case("Conv", floats(2, 2, 5, 4), floats(2, 1, 3, 2), group=2, strides=[2, 2], pads=[1, 0, 1, 1]),
+    Case("Conv", floats(1, 2, 2, 17), floats(2, 1, 1, 5), group=2, pads=[0, 2, 0, 2]),
+    Case("Conv", floats(2, 4, 5, 4), floats(6, 2, 3, 3), group=2, strides=[2, 2], pads=[1, 1, 1, 1]),
     Case("Conv", floats(2, 2, 7), floats(4, 1, 2), group=2, pads=[1, 0]),
     Case(
         "ConvTranspose", floats(2, 2, 3, 2), floats(2, 2, 3, 2), floats(4), group=2, strides=[2, 3], pads=[1, 0, 0, 1]
