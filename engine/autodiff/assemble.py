@@ -51,7 +51,8 @@ def _name_outputs(builder: Builder, graph: Graph, required: Sequence[str]) -> No
     for node in () if changed.isdisjoint(inputs_of(nodes)) else nodes:
         if not changed.isdisjoint(node.inputs):
             node.inputs = substituted(node.inputs, names)
-    graph.nodes = nodes + copies
+    nodes += copies
+    graph.nodes = nodes
     for name in names:
         graph.types.pop(name, None)
 
@@ -73,7 +74,9 @@ def _views(builder: Builder, saved: Sequence[str]) -> dict[str, tuple[str, ...]]
 def _forms_of_weights(builder: Builder, saved: Sequence[str]) -> list[str]:
     """Saved tensors that are only a weight dequantized, cast or rearranged: saving one would copy the weight."""
     given = set(builder.forward.inputs)
-    return [name for name in saved if name in builder.producers and _is_form(builder.producers, name, given, 4)]
+    producers, ops = builder.producers, {"Constant", *DEQUANTIZING, *REARRANGING, *COPYING}
+    candidates = [name for name in saved if name in producers and producers[name].op in ops]
+    return [name for name in candidates if _is_form(producers, name, given, 4)]
 
 
 def _is_form(producers: Mapping[str, Node], name: str, data: Container[str], depth: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from engine.build.builder import constant_node
 from engine.ir.attributes import Attributes, shared_attributes
 from engine.ir.backward import Backward, Connection
-from engine.ir.definitions import ELEMENTWISE
+from engine.ir.definitions import ELEMENTWISE, REARRANGING
 from engine.ir.graph import Node, changes_nothing, inputs_of, is_random, substituted
 from engine.ir.model import Model
 from engine.ir.types import Type
@@ -137,7 +137,7 @@ class _Recomputation:
         return name
 
     def _is_drawn(self, fwd_id: str) -> bool:
-        if (node := self.producers.get(fwd_id)) is None:
+        if (node := self.producers.get(fwd_id)) is None or node.op in REARRANGING:
             return False
         if updates_statistics(node):
             return fwd_id != node.outputs[0]

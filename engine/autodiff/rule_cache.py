@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from engine.build.builder import Builder, Names, Step
+from engine.build.builder import Builder, Step
 from engine.build.value import Value
-from engine.ir.definitions import REARRANGING
+from engine.ir.definitions import ARITHMETIC, REARRANGING
 from engine.ir.dims import Dim, Sym
-from engine.ir.graph import Node, outputs_of, types_at
+from engine.ir.graph import Node, nodes_with, outputs_of, types_at
 from engine.ir.types import Type
 from engine.ops.define import Placed
 
@@ -58,13 +58,18 @@ class RuleCache:
         rule: Callable[[Node, list[Value | None], Any], Contributions],
     ) -> Contributions:
         """`rule(node, g, extras)`, where `extras` holds whatever else the rule depends on."""
-        builder = self._builder
         key, tensors = self._signature(node, g, extras)
-        entry = self._entries.get(key)
+        entry, builder = self._entries.get(key), self._builder
         if type(entry) is FirstUse and (template := _Recording(builder, entry).template()):
             entry = self._entries[key] = template
         if type(entry) is Template:
-            return self._instantiate(entry, tensors)
+            tensors += entry.constants
+            builder.replay(entry.nodes, tensors)
+            copied: list[tuple[str, Value | Placed]] = []
+            for target, result, place in entry.results:
+                gradient = Value(name := tensors[result], builder.types[name])
+                copied.append((tensors[target], Placed(gradient, *place) if place else gradient))
+            return copied
         merged_before = len(builder.merged)
         contributions = list(rule(node, g, extras))
         # If something that the rule built happens to be one of its own arguments, the two cannot be told apart.
@@ -91,15 +96,6 @@ class RuleCache:
             key += map(tensors.index, tensors)
         return tuple(key), tensors
 
-    def _instantiate(self, template: Template, given: list[str]) -> Contributions:
-        builder = self._builder
-        tensors = builder.replay(template.nodes, tuple(given + template.constants))
-        contributions: list[tuple[str, Value | Placed]] = []
-        for target, result, place in template.results:
-            gradient = Value(name := tensors[result], builder.types[name])
-            contributions.append((tensors[target], Placed(gradient, *place) if place else gradient))
-        return contributions
-
 
 class _Recording:
     """Works back from a rule's results to its arguments."""
@@ -119,23 +115,24 @@ class _Recording:
         ]
         try:
             for _, gradient, _ in parts:
-                self._visit(gradient.name)
+                if gradient.name not in self.seen:
+                    self._visit(gradient.name)
         except NotCacheable:
             return None
         types, names = self.builder.types, [*tensors, *self.constants, *outputs_of(self.nodes)]
-        made = [types[name] for name in names[len(tensors) :]] + [Type(0, place) for _, _, place in parts if place]
+        made = {types[name] for name in names[len(tensors) :]} | {Type(0, place) for _, _, place in parts if place}
         if _has_new_sizes(made, map(types.__getitem__, tensors)):
             return None
         number = {name: index for index, name in enumerate(names)}
-        steps: list[Step] = [
-            (n.op, _picker(number, n.inputs), n.attributes, len(n.outputs), types_at(types, n.outputs))
-            for n in self.nodes
-        ]
+        # What reads a rule's own arithmetic is seldom built again, and is not worth a place in the builder's table.
+        own = set(outputs_of(nodes_with(ARITHMETIC, self.nodes)))
+        steps: list[Step] = []
+        for node in self.nodes:
+            pick, results = _picker(number, node.inputs), types_at(types, node.outputs)
+            steps.append((node.op, pick, node.attributes, len(results), results, own.isdisjoint(node.inputs)))
         return Template([*self.constants], steps, [(number[name], number[x.name], at) for name, x, at in parts])
 
     def _visit(self, name: str) -> None:
-        if name in self.seen:
-            return
         builder = self.builder
         value, node = builder.types[name].value, builder.producers.get(name)
         if not name or (value is not None and None not in value) or (node and node.op == "Constant"):
@@ -155,7 +152,8 @@ class _Recording:
         self.seen.update(node.outputs)
         varies = False
         for other in node.inputs:
-            self._visit(other)
+            if other not in self.seen:
+                self._visit(other)
             varies = varies or other not in self.constants
         if varies:
             self.nodes.append(node)
@@ -173,7 +171,7 @@ def _has_new_sizes(made: Iterable[Type], given: Iterable[Type]) -> bool:
     return bool(nameless and nameless.difference(*[x.shape or () for x in given]))
 
 
-def _picker(number: dict[str, int], names: Names) -> Callable[[Names], Names]:
+def _picker(number: dict[str, int], names: Sequence[str]) -> Callable[[list[str]], Sequence[str]]:
     if len(names) == 1:
         return itemgetter(slice(at := number[names[0]], at + 1))
     return itemgetter(*[number[name] for name in names])

@@ -62,27 +62,30 @@ class Sweep:
 
     def _run(self, path: Path, seeds: Iterable[tuple[str, Value]], stops: Iterable[str], hazards: Hazards) -> Gradients:
         gradients, stopped, builder = Gradients(), set(stops), current()
-        types, marked = builder.types, hazards.marks
+        types, marked, by_rule = builder.types, hazards.marks, self._by_rule
         rule_cache = RuleCache(builder)
         formulas = FormulaFinder(builder, rule_cache, path.varied, stopped | path.sources)
+        ops = {step.node.op for step in path.steps}
+        called = {op for op in ops if DEFINITIONS[op] is CUSTOM or op in CONTROL_FLOW or op in self.overridden}
         for name, seed in seeds:
             gradients.add(name, seed)
         for step in path.steps:
             node, g = step.node, []
+            op = node.op
             for name in node.outputs:
                 g.append(None if name in stopped else gradients.total(name))
             if g[0] is None and not any(g):
                 continue
             guard, marks = hazards.at(node)
             try:
-                if DEFINITIONS[node.op] is CUSTOM or node.op in CONTROL_FLOW or node.op in self.overridden:
+                if op in called:
                     contributions = self._by_call_rule(step, g)
-                elif node.op in FORMULAS and not self.overridden and (whole := formulas.gradient(node, g, guard)):
+                elif op in FORMULAS and not self.overridden and (whole := formulas.gradient(node, g, guard)):
                     contributions, marks = whole, marked.get(node.outputs[0], 0)
                 elif node.graphs:
                     contributions = self._by_rule(node, g, (guard, *step.wanted))
                 else:
-                    contributions = rule_cache.apply(node, g, (guard, *step.wanted), self._by_rule)
+                    contributions = rule_cache.apply(node, g, (guard, *step.wanted), by_rule)
                 for name, gradient in contributions:
                     if type(gradient) is Value and gradient.type != types[name]:
                         gradient = retyped(gradient, gradient_type(types[name]))

@@ -8,9 +8,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, Literal, TypeVar, cast
 
-from onnx import AttributeProto
-
-from engine.ir.attributes import NO_ATTRIBUTES, Attributes, IntegerList, make_attributes
+from engine.ir.attributes import MOST_ENCODED, NO_ATTRIBUTES, Attributes, IntegerList, SmallTensor, make_attributes
 from engine.ir.graph import Graph, Node, live_nodes, outputs_of, types_at
 from engine.ir.inference import tensor_of
 from engine.ir.model import Model
@@ -20,9 +18,8 @@ MOST_MERGEABLE = 16_384
 """Equal nodes lie close together, and a table of all would slow a very large graph down."""
 
 T = TypeVar("T")
-Names = tuple[str, ...]
-Step = tuple[str, Callable[[Names], Names], Attributes, int, Sequence[Type]]
-"""The arguments of `Builder.emit`, with a function that picks the inputs from the tensors so far."""
+Step = tuple[str, Callable[[list[str]], Sequence[str]], Attributes, int, Sequence[Type], bool]
+"""The arguments of `emit`, with a function that picks the inputs, and then whether the node may be merged."""
 
 _current: ContextVar[Builder] = ContextVar("builder")
 current = _current.get
@@ -93,8 +90,8 @@ class Builder:
             case = (op, attributes, types_at(self.types, inputs), outputs)
             results = self._inferred.get(case) or self.model.inference.work_out(case)
         if outputs == 1:
-            name = next(self.model.names)
-            node = self.producers[name] = Node(op, inputs, (name,), attributes)
+            (name,) = lone = next(self.model.lone_outputs)
+            node = self.producers[name] = Node(op, inputs, lone, attributes)
             self.types[name] = results[0]
             self.nodes.append(node)
         else:
@@ -104,22 +101,23 @@ class Builder:
         self._emitted[key] = node
         return node
 
-    def replay(self, steps: Iterable[Step], tensors: Names) -> Names:
-        """`emit` for each step, without the cost of a call. Returns `tensors`, followed by each step's outputs."""
-        emitted, names, types, producers = self._emitted, self.model.names, self.types, self.producers
-        for op, pick, attributes, outputs, results in steps:
-            inputs = pick(tensors)
-            if outputs == 1 and (key := (op, inputs, attributes, 1)) not in emitted:
-                name = next(names)
-                node = emitted[key] = producers[name] = Node(op, inputs, (name,), attributes)
+    def replay(self, steps: Iterable[Step], tensors: list[str]) -> None:
+        """`emit` for each step, without the cost of a call. Each step's outputs are added to `tensors`."""
+        emitted, names, types, producers = self._emitted, self.model.lone_outputs, self.types, self.producers
+        for op, pick, attributes, outputs, results, merges in steps:
+            inputs = tuple(pick(tensors))
+            if outputs == 1 and (not merges or (key := (op, inputs, attributes, 1)) not in emitted):
+                (name,) = lone = next(names)
+                node = producers[name] = Node(op, inputs, lone, attributes)
                 types[name] = results[0]
                 self.nodes.append(node)
+                if merges:
+                    emitted[key] = node
             else:
                 node = self.emit(op, inputs, attributes, outputs, results)
             tensors += node.outputs
         if len(emitted) > MOST_MERGEABLE:
             emitted.clear()
-        return tensors
 
     def append(self, node: Node, results: Sequence[Type]) -> Node:
         """Add a node whose output types the caller knows. It is never merged with another."""
@@ -159,9 +157,10 @@ class Builder:
 
     def constant(self, static_type: Type) -> str:
         if (name := self._constants.get(static_type)) is None:
-            name = self._constants[static_type] = self.emit(
-                "Constant", (), constant_attributes(static_type), 1, [static_type]
-            ).outputs[0]
+            name = self._constants[static_type] = next(self.model.names)
+            node = self.producers[name] = Node("Constant", (), (name,), constant_attributes(static_type))
+            self.types[name] = static_type
+            self.nodes.append(node)
         return name
 
     def helper(
@@ -196,7 +195,7 @@ class Builder:
         captured = [name for name in outside if name not in copied]
         if not self.parent:
             self._add_helpers(captured)
-        nodes = [*copied.values(), *nodes]
+        nodes[:0] = copied.values()
         names = ["", *self.inputs, *captured, *outputs_of(nodes)]
         types = dict(zip(names, map(self.type_of, names)))
         return Graph(graph_id, kind, [*self.inputs, *captured], list(outputs), nodes, types, len(captured))
@@ -229,7 +228,7 @@ def _number_attributes(static_type: Type, spelling: str) -> Attributes:
 
 def _tensor_attributes(static_type: Type) -> Attributes:
     tensor = tensor_of(static_type)
-    return Attributes([AttributeProto(name="value", type=AttributeProto.TENSOR, t=tensor)], value=tensor)
+    return SmallTensor(tensor) if len(static_type.value or ()) <= MOST_ENCODED else make_attributes(value=tensor)
 
 
 def constant_node(name: str, static_type: Type, graph: Graph, producer: Node | None) -> Node | None:

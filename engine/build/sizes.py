@@ -6,6 +6,7 @@ a rule that needs a tensor's shape never causes the tensor to be saved.
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import chain
 from operator import mul
 from typing import cast
 
@@ -89,11 +90,11 @@ class _Index:
         self.sources: dict[Sym, Source] = {}
         self.types_seen: set[Type] = set()
         self.nodes_seen = 0
-        given = [(name, builder.types[name]) for name in builder.inputs]
+        given: Iterable[tuple[str, Type]] = [(name, builder.types[name]) for name in builder.inputs]
         if not builder.parent:
             # A Loop that made no trip does not know its other sizes either, so unnamed sizes are the last resort.
             named = [(name, static_type) for name, static_type in given if all(map(is_named, static_type.shape or ()))]
-            given = [*named, *builder.forward.types.items(), *given]
+            given = chain(named, builder.forward.types.copy().items(), given)
         self.pending: Iterator[tuple[str, Type]] = iter(given)
 
     def find(self, size: Sym, tensors: Iterable[tuple[str, Type]]) -> Source | None:

@@ -106,13 +106,11 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
 
 def _reshaping(shape: Shape | None, target: Shape) -> tuple[Shape, Attributes]:
     """Reshape can fill in one size, or copy sizes from its input: no arithmetic is needed then."""
-    symbolic = [axis for axis, dim in enumerate(target) if not isinstance(dim, int)]
     if 0 not in target:
-        if not symbolic:
-            return target, NO_ATTRIBUTES
-        if len(symbolic) == 1:
-            return (*target[: symbolic[0]], -1, *target[symbolic[0] + 1 :]), NO_ATTRIBUTES
-        if all((shape or ())[axis : axis + 1] == (target[axis],) for axis in symbolic):
+        filled = tuple([-1 if type(dim) is Sym else dim for dim in target])
+        if filled.count(-1) < 2:
+            return filled, NO_ATTRIBUTES
+        if all((shape or ())[axis : axis + 1] == (dim,) for axis, dim in enumerate(target) if type(dim) is Sym):
             return tuple([dim if isinstance(dim, int) else 0 for dim in target]), NO_ATTRIBUTES
     return target, shared_attributes(allowzero=1)
 

@@ -187,7 +187,7 @@ def integers(elements: Sequence[int], shape: Sequence[int]) -> Value:
     """An int64 `constant`, several times as fast as by way of an array."""
     static_type, builder = Type(INT64, tuple(shape), tuple(elements)), current()
     name = builder.constant(static_type)
-    if not is_small(shape):
+    if len(shape) > 1 or not is_small(shape):  # A table is never a list of sizes, so its elements are not followed.
         static_type = builder.types[name] = static_type.plain
     return Value(name, static_type)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from engine.formats.blobs import Bytes
 
@@ -27,10 +27,14 @@ def delimited_fields(message: memoryview, numbers: Container[int]) -> Iterator[t
     end, size, skipped = 0, len(message), None
     while end < size:
         start = end
-        # A graph is mostly nodes, whose tag and length take a byte each.
-        if message[start] == skipped and start + 1 < size and (length := message[start + 1]) < 0x80:
-            end += 2 + length
-            continue
+        # A graph is mostly nodes, whose tag takes a byte and whose length takes one or two.
+        if message[start] == skipped and start + 2 < size:
+            if (low := message[start + 1]) < 0x80:
+                end += 2 + low
+                continue
+            if (high := message[start + 2]) < 0x80:
+                end += 3 + (high << 7 | low - 0x80)
+                continue
         tag, at = (message[start], start + 1) if message[start] < 0x80 else _varint(message, start)
         if tag & 7 == _DELIMITED:
             length, at = (message[at], at + 1) if at < size and message[at] < 0x80 else _varint(message, at)
@@ -63,6 +67,19 @@ def as_varint(number: int) -> bytes:
 def tag_of(number: int) -> bytes:
     """What a length-delimited field starts with."""
     return as_varint(number << 3 | _DELIMITED)
+
+
+def as_text(message: Message) -> str:
+    """Its encoding with a character for each byte. Nothing in Python joins small pieces as fast as an f-string."""
+    return message.SerializeToString().decode("latin-1")
+
+
+def length_as_text(length: int) -> str:
+    return chr(length) if length < 0x80 else as_varint(length).decode("latin-1")
+
+
+def tag_as_text(message: type[Message] | Message, name: str) -> str:
+    return tag_of(message.DESCRIPTOR.fields_by_name[name].number).decode("latin-1")
 
 
 def field(number: int, content: Sequence[Bytes]) -> list[Bytes]:

@@ -7,13 +7,15 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto, helper
 
-from engine.formats.wire import as_varint, tag_of
+from engine.formats.wire import as_text, length_as_text, tag_as_text
 
 MOST_ENCODED = 1024
 """In elements of a tensor."""
-_ATTRIBUTE = tag_of(NodeProto.ATTRIBUTE_FIELD_NUMBER)
-_NAME_OF_LIST = AttributeProto(name="value_ints").SerializeToString()
-_TYPE_OF_LIST = AttributeProto(type=AttributeProto.INTS).SerializeToString()
+_ATTRIBUTE = tag_as_text(NodeProto, "attribute")
+_NAME_OF_LIST = as_text(AttributeProto(name="value_ints"))
+_TYPE_OF_LIST = as_text(AttributeProto(type=AttributeProto.INTS))
+_NAME_OF_TENSOR = as_text(AttributeProto(name="value")) + tag_as_text(AttributeProto, "t")
+_TYPE_OF_TENSOR = as_text(AttributeProto(type=AttributeProto.TENSOR))
 
 
 class Attributes(dict[str, Any]):
@@ -34,38 +36,48 @@ class Attributes(dict[str, Any]):
                 type(value) is TensorProto and (value.data_location or prod(value.dims[:]) > MOST_ENCODED)
             ):
                 return None
-        fields = [_ATTRIBUTE + as_varint(len(one)) + one for one in map(AttributeProto.SerializeToString, self.protos)]
-        return b"".join(fields).decode("latin-1")
+        return "".join([_as_attribute(as_text(proto)) for proto in self.protos])
 
 
-class IntegerList(Attributes):
-    """Those of a Constant that lists integers. Most new constants do, so it is encoded without making a message."""
-
-    def __init__(self, elements: tuple[int, ...]) -> None:
-        self["value_ints"] = elements
-        content = _NAME_OF_LIST + b"".join(map(_listed, elements)) + _TYPE_OF_LIST
-        self.encoded = (_ATTRIBUTE + as_varint(len(content)) + content).decode("latin-1")
+class _OfConstant(Attributes):
+    """Those of a new Constant. There are many, so they are encoded without making a message."""
 
     @cached_property
     def protos(self) -> list[AttributeProto]:  # type: ignore[override]
-        return [helper.make_attribute("value_ints", self["value_ints"])]
+        return [helper.make_attribute(*entry) for entry in self.items()]
+
+
+class IntegerList(_OfConstant):
+    def __init__(self, elements: tuple[int, ...]) -> None:
+        self["value_ints"] = elements
+        self.encoded = _as_attribute(f"{_NAME_OF_LIST}{''.join(map(_listed, elements))}{_TYPE_OF_LIST}")
+
+
+class SmallTensor(_OfConstant):
+    def __init__(self, tensor: TensorProto) -> None:
+        self["value"], content = tensor, as_text(tensor)
+        self.encoded = _as_attribute(f"{_NAME_OF_TENSOR}{length_as_text(len(content))}{content}{_TYPE_OF_TENSOR}")
+
+
+def _as_attribute(content: str) -> str:
+    return f"{_ATTRIBUTE}{length_as_text(len(content))}{content}"
 
 
 @lru_cache(maxsize=1024)
-def _listed(element: int) -> bytes:
+def _listed(element: int) -> str:
     if element >= 2**63:
         raise ValueError(f"a tensor made for it would be {element} long, which no tensor can be")
-    return AttributeProto(ints=[element]).SerializeToString()
+    return as_text(AttributeProto(ints=[element]))
 
 
 def _decode(proto: AttributeProto) -> Any:
     if proto.type == AttributeProto.INTS:  # The commonest list by far.
         return tuple(proto.ints[:])
     value = helper.get_attribute_value(proto)
-    return tuple(map(_as_text, value)) if isinstance(value, list) else _as_text(value)
+    return tuple(map(_decoded, value)) if isinstance(value, list) else _decoded(value)
 
 
-def _as_text(value: Any) -> Any:
+def _decoded(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -162,6 +162,8 @@ class NodeFunction:
         return frozenset(entry.name for entry in parameters if entry.kind is Parameter.KEYWORD_ONLY)
 
     def __call__(self, node: Any, *tensors: object, **extras: object) -> Any:
+        if not self.keywords:
+            return self.function(*tensors)
         offered = node.attributes | extras | {"node": node}
         return self.function(*tensors, **{name: offered[name] for name in self.keywords if name in offered})
 
@@ -238,6 +240,8 @@ CUSTOM = Definition(
 )
 """Stands for any operator without a definition."""
 DEFINITIONS = Definitions()
+SPELLINGS: dict[str, str] = {}
+"""The one string for each defined operator. Python finds it in a table faster than an equal string."""
 INTERNAL_DOMAIN = "gradstitch.internal"
 INTERNAL: dict[str, Definition] = {}
 """The operators of that domain, which one pass puts in and another takes out. No model or reply holds one."""

@@ -1,47 +1,49 @@
 """Nodes and declarations straight to protobuf's encoding, which is twice as fast as by way of its messages.
 
-Bytes are held as Latin-1 text here, because nothing in Python joins small pieces as fast as an f-string.
+Bytes are held as text here: see `wire.as_text`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import islice
 from operator import attrgetter
 
-from google.protobuf.message import Message
-from onnx import FunctionProto, GraphProto, NodeProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, NodeProto, TensorShapeProto, TypeProto, ValueInfoProto
 
 from engine.errors import invalid_graph, quoted
-from engine.formats.wire import as_varint, tag_of
-from engine.ir.attributes import Attributes
+from engine.formats.wire import as_text, length_as_text, tag_as_text
+from engine.ir.attributes import Attributes, IntegerList
+from engine.ir.definitions import INTERNAL_DOMAIN
+from engine.ir.dims import Sym
 from engine.ir.graph import Node
 from engine.ir.types import Type, type_to_proto
 
-BATCH = 4096
+BATCH = 256
 """So many nodes are joined at once. All of a large graph's would not stay in the processor's cache."""
 SHORT = 512
-
-
-def _length(length: int) -> str:
-    return chr(length) if length < 0x80 else as_varint(length).decode("latin-1")
+PROBE = f"{INTERNAL_DOMAIN}::Probe"
+"""It stands for all of a graph's probes, which are a seventh of a backward graph and need no nodes of their own."""
 
 
 def _field(tag: str, content: str) -> str:
-    return f"{tag}{_length(len(content))}{content}"
+    return f"{tag}{length_as_text(len(content))}{content}"
 
 
-def _tag(message: type[Message] | Message, field: str) -> str:
-    return tag_of(message.DESCRIPTOR.fields_by_name[field].number).decode("latin-1")
-
-
-_INPUT, _OUTPUT, _OP_TYPE = _tag(NodeProto, "input"), _tag(NodeProto, "output"), _tag(NodeProto, "op_type")
-_NAME, _TYPE = _tag(ValueInfoProto, "name"), _tag(ValueInfoProto, "type")
+_INPUT, _OUTPUT, _OP_TYPE = (
+    tag_as_text(NodeProto, "input"),
+    tag_as_text(NodeProto, "output"),
+    tag_as_text(NodeProto, "op_type"),
+)
+_NAME, _TYPE = tag_as_text(ValueInfoProto, "name"), tag_as_text(ValueInfoProto, "type")
+_TENSOR, _SHAPE = tag_as_text(TypeProto, "tensor_type"), tag_as_text(TypeProto.Tensor, "shape")
+_DIM, _DIM_NAME = tag_as_text(TensorShapeProto, "dim"), tag_as_text(TensorShapeProto.Dimension, "dim_param")
 
 
 @cache
 def _heads(tag: str) -> list[str]:
     """What a field starts with, for each short length. Looking it up is several times as fast as `_field`."""
-    return [tag + _length(length) for length in range(SHORT)]
+    return [tag + length_as_text(length) for length in range(SHORT)]
 
 
 def _utf8(name: str) -> str:
@@ -64,10 +66,6 @@ def _ending(op: str, attributes: Attributes) -> str:
     return "" if "::" in op or attributes.encoded is None else _operator(op) + attributes.encoded
 
 
-def _text(message: Message) -> str:
-    return message.SerializeToString().decode("latin-1")
-
-
 def _declared_type(name: str, static_type: Type) -> str:
     if not static_type.dtype:
         raise invalid_graph(
@@ -75,7 +73,38 @@ def _declared_type(name: str, static_type: Type) -> str:
             "operator: declare that operator's outputs in the graph's value_info.",
             tensors=[name[:120]],
         )
-    return _field(_TYPE, _text(type_to_proto(static_type, attrgetter("name"))))
+    if static_type.container or static_type.shape is None:
+        return _field(_TYPE, as_text(type_to_proto(static_type, attrgetter("name"))))
+    sizes = "".join([_fixed_size(size) if isinstance(size, int) else _open_size(size) for size in static_type.shape])
+    return _field(_TYPE, _field(_TENSOR, _element_type(static_type.dtype) + _field(_SHAPE, sizes)))
+
+
+@lru_cache(maxsize=1024)
+def _fixed_size(size: int) -> str:
+    return _field(_DIM, as_text(TensorShapeProto.Dimension(dim_value=size)))
+
+
+def _open_size(size: Sym | None) -> str:
+    return _field(_DIM, _field(_DIM_NAME, _utf8(size.name)) if size and size.name else "")
+
+
+@cache
+def _element_type(dtype: int) -> str:
+    return as_text(TypeProto.Tensor(elem_type=dtype))
+
+
+def _probes(node: Node, tag: str) -> list[str]:
+    """For each of its inputs, a Slice from 0 to 0. The attribute `stem` starts the names of the new tensors."""
+    zero = node.attributes["stem"]
+    bounds, ending = _field(_INPUT, zero) * 2, _operator("Slice")
+    pieces = [_field(tag, _field(_OUTPUT, zero) + _ending("Constant", IntegerList((0,))))]
+    heads, reads, gives = _heads(tag), _heads(_INPUT), _heads(_OUTPUT)
+    for number, name in enumerate(node.inputs):
+        read = reads[len(name)] + name if len(name) < SHORT and name.isascii() else _field(_INPUT, _utf8(name))
+        output = f"{zero}_{number}_probe"
+        body = f"{read}{bounds}{gives[len(output)]}{output}{ending}"
+        pieces.append(heads[len(body)] + body if len(body) < SHORT else _field(tag, body))
+    return pieces
 
 
 def _joined(pieces: list[str]) -> bytes:
@@ -86,16 +115,20 @@ def add_nodes(
     into: GraphProto | FunctionProto, nodes: Sequence[Node], add_other: Callable[[Node], object]
 ) -> list[bytes]:
     """Returns the last nodes still encoded. `add_other` gets those that were read, or that are not plain."""
-    tag, batches = _tag(into, "node"), list[bytes]()
+    tag, batches = tag_as_text(into, "node"), list[bytes]()
     heads, reads, gives = _heads(tag), _heads(_INPUT), _heads(_OUTPUT)
     endings: dict[str, dict[Attributes, str]] = defaultdict(dict)
-    for start in range(0, len(nodes), BATCH):
+    pending = iter(nodes)
+    for _ in range(0, len(nodes), BATCH):
         pieces: list[str] = []
-        for node in nodes[start : start + BATCH]:
+        for node in islice(pending, BATCH):
             ending = "" if node.proto or node.graphs else endings[node.op].get(node.attributes)
             if ending is None:
                 ending = endings[node.op][node.attributes] = _ending(node.op, node.attributes)
             if not ending:
+                if node.op == PROBE:
+                    pieces += _probes(node, tag)
+                    continue
                 if pieces or batches:
                     into.MergeFromString(b"".join([*batches, _joined(pieces)]))
                     pieces, batches = [], []
@@ -133,11 +166,11 @@ def declarations(
     encoded_types: dict[Type, str],
 ) -> bytes:
     """A graph's inputs, outputs or value_info. Those in `whole` say more than a name and a type."""
-    tag, pieces = _tag(GraphProto, field), []
+    tag, pieces = tag_as_text(GraphProto, field), []
     heads, name_heads = _heads(tag), _heads(_NAME)
     for name in names:
         if name in whole:
-            entry = _text(whole[name])
+            entry = as_text(whole[name])
         else:
             if (encoded := encoded_types.get(types[name])) is None:
                 encoded = encoded_types[types[name]] = _declared_type(name, types[name])

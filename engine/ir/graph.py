@@ -212,7 +212,8 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node
         for name in node.inputs:
             missing[name] = None
     missing.pop("", None)
-    return kept[::-1], list(reversed(missing))
+    kept.reverse()
+    return kept, list(reversed(missing))
 
 
 def ops_of(nodes: Iterable[Node]) -> list[str]:

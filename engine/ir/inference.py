@@ -3,6 +3,7 @@
 Real models repeat a few layers, so nearly every node is answered by one dictionary look-up.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,8 +50,12 @@ class Inference:
             [None if static_type is ABSENT else static_type for static_type in inputs] if ABSENT in inputs else inputs
         )
         definition = DEFINITIONS[op]
-        count = {"outputs": outputs} if definition.counts_outputs else {}
-        result = definition.result(attributes, *given, **count) if definition.result else None
+        if definition.result is None:
+            result = None
+        elif definition.counts_outputs:
+            result = definition.result(attributes, *given, outputs=outputs)
+        else:
+            result = definition.result(attributes, *given)
         if result is None:
             result = self._ask_onnx(op, attributes, inputs, outputs)
         types = [result] if isinstance(result, Type) else result[:outputs]
@@ -110,6 +115,7 @@ def tensor_of(constant: Type) -> TensorProto:
     """The tensor that a type with a constant value describes."""
     shape: Any = constant.shape
     if constant.dtype == INT64:  # The commonest by far. These are the bytes that `from_array` takes longer to give.
-        return TensorProto(data_type=INT64, dims=shape, raw_data=np.array(constant.value, "<i8").tobytes())
+        elements = constant.value or ()
+        return TensorProto(data_type=INT64, dims=shape, raw_data=struct.pack(f"<{len(elements)}q", *elements))
     array = np.array(constant.value, helper.tensor_dtype_to_np_dtype(constant.dtype))
     return numpy_helper.from_array(array.reshape(shape))

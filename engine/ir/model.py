@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, count
 
 from onnx import FunctionProto, ModelProto
@@ -19,9 +18,9 @@ NAMES_A_BATCH = 256
 
 
 @lru_cache(maxsize=64)
-def _names(prefix_number: int, batch: int) -> list[str]:
+def _names(prefix_number: int, batch: int) -> list[tuple[str]]:
     """Every model uses the same ones, so they are made once."""
-    return [f"gs{prefix_number}_{serial}" for serial in range(batch * NAMES_A_BATCH, (batch + 1) * NAMES_A_BATCH)]
+    return [(f"gs{prefix_number}_{serial}",) for serial in range(batch * NAMES_A_BATCH, (batch + 1) * NAMES_A_BATCH)]
 
 
 @dataclass(eq=False)
@@ -50,6 +49,8 @@ class Model:
     _batches: Iterator[int] = field(default_factory=count)
     names: Iterator[str] = field(init=False)
     """Tensor names that no graph uses."""
+    lone_outputs: Iterator[tuple[str]] = field(init=False)
+    """The same, each as the outputs of a node that has one."""
 
     @property
     def opsets(self) -> dict[str, int]:
@@ -59,7 +60,7 @@ class Model:
     def opset(self) -> int:
         return self.inference.opsets[""]
 
-    @property
+    @cached_property
     def posted_inputs(self) -> set[str]:
         """What the model takes as it was posted. A reply may take more: weights, gradients and state."""
         graph = self.source.graph
@@ -67,7 +68,8 @@ class Model:
 
     def with_main(self, graph: Graph) -> "Model":
         """The same model around another main graph. Its warnings and ids are its own from here on."""
-        model = copy(self)
+        model = object.__new__(Model)  # `copy` takes ten times as long.
+        vars(model).update(vars(self))
         model.main, model.graphs = graph, {member.id: member for member in graph.family()}
         model.warnings, model.ids, model.operators = list(self.warnings), set(self.ids), set(self.operators)
         return model
@@ -85,7 +87,8 @@ class Model:
         used = "\n" + "\n".join(["\n".join(graph.types) for graph in graphs])
         numbers = re.findall(r"\ngs(\d{1,9})_", used)
         self._prefix_number = max([self._prefix_number, *(int(number) + 1 for number in set(numbers))])
-        self.names = chain.from_iterable(map(partial(_names, self._prefix_number), self._batches))
+        self.lone_outputs = chain.from_iterable(map(partial(_names, self._prefix_number), self._batches))
+        self.names = chain.from_iterable(self.lone_outputs)
 
     def graph(self, graph_id: str) -> Graph:
         if graph_id == "main":

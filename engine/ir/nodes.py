@@ -23,7 +23,7 @@ from onnx import (
 from engine.errors import Refused, invalid_graph, quoted
 from engine.formats.tensors import byte_size
 from engine.ir.attributes import NO_ATTRIBUTES, Attributes
-from engine.ir.definitions import CALLS_GRAPHS, DEFINITIONS
+from engine.ir.definitions import CALLS_GRAPHS, DEFINITIONS, SPELLINGS
 from engine.ir.graph import Graph, Node, types_at
 from engine.ir.inference import Case
 from engine.ir.model import Model
@@ -133,6 +133,7 @@ class NodeReader(ABC):
             op, inputs, outputs = proto.op_type, tuple(proto.input[:]), tuple(proto.output[:])
             if domain := proto.domain:
                 op = join_op(domain, op)
+            op = SPELLINGS.get(op, op)
             try:
                 input_types = types_at(types, inputs)
             except KeyError:
@@ -266,8 +267,9 @@ def invalid_node(node: Node, input_types: Sequence[Type], fault: Exception) -> R
 def _make_node_names_unique(graph: Graph) -> None:
     """ONNX Runtime refuses two nodes of one name."""
     names = [node.proto.name if node.proto else "" for node in graph.nodes]
-    if len(distinct := set(names) - {""}) == len(names) - names.count(""):
+    if len(distinct := set(names)) == len(names):
         return
+    distinct.discard("")
     for position, (node, name) in enumerate(zip(graph.nodes, names)):
         if name in distinct:
             distinct.remove(name)

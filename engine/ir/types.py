@@ -1,7 +1,9 @@
 """What is known of a tensor before it is computed."""
 
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from math import prod
 from typing import Any, NamedTuple
 
 from onnx import TensorProto, TypeProto, helper, numpy_helper
@@ -27,6 +29,9 @@ QUANTIZED_TYPES = frozenset(dtype for dtype, bits in ELEMENT_BITS.items() if 0 <
 
 MAX_TRACKED = 64
 """The most elements that a tensor may have for its value to be followed; the highest rank too."""
+
+_PACKED = {INT64: "q", FLOAT: "f"}
+"""The commonest constants, which `struct` reads in a fifth of numpy's time."""
 
 Shape = tuple[Dim, ...]
 
@@ -126,6 +131,8 @@ def type_of_tensor(tensor: TensorProto, *, with_value: bool) -> Type:
     shape = tuple(tensor.dims)
     if with_value and tensor.data_location != TensorProto.EXTERNAL and is_small(shape):
         dtype = tensor.data_type
+        if dtype in _PACKED and (raw := tensor.raw_data) and len(raw) == prod(shape) * ELEMENT_BITS[dtype] // 8:
+            return Type(dtype, shape, struct.unpack(f"<{prod(shape)}{_PACKED[dtype]}", raw))
         if dtype in FLOATS or dtype in (INT64, INT32, BOOL):
             return Type(dtype, shape, tuple(numpy_helper.to_array(tensor).ravel().tolist()))
     return Type(tensor.data_type, shape)

@@ -160,7 +160,7 @@ class Writer:
                     proto.value_info.add(
                         name=names.get(name, name), type=_type(graph.types[name], graph.kind != "main")
                     )
-        nodes = graph.nodes[len(proto.node) :]
+        nodes = graph.nodes[len(proto.node) :] if proto.node else graph.nodes
         if not names:
             return add_nodes(proto, nodes, add_one)
         for node in nodes:

@@ -1,5 +1,6 @@
 """The ways to define an operator. Each takes its names, its traits, and as keywords the fields of `Definition`."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ from engine.ir.definitions import (
     INTERNAL,
     INTERNAL_DOMAIN,
     RESHAPING,
+    SPELLINGS,
     Definition,
     NodeFunction,
     Trait,
@@ -44,7 +46,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 def define(ops: str, *traits: Trait, **fields: Any) -> None:
     of_nodes = ("gradient", "decomposition", "batching", "read_graphs")
     functions: dict[str, Any] = {key: NodeFunction(fields[key]) for key in of_nodes if key in fields}
-    for op in ops.split():
+    for op in map(sys.intern, ops.split()):
+        SPELLINGS[op] = op
         assert op not in DEFINITIONS, f"{op} is defined twice"
         for trait in traits:
             trait.give(op)

@@ -35,7 +35,7 @@ from engine.ir.definitions import (
 )
 from engine.ir.dims import product
 from engine.ir.graph import Node
-from engine.ir.types import INT64, Shape, Type, normal_axes, tensor
+from engine.ir.types import INT64, Shape, Type, normal_axes, normal_axis, tensor
 from engine.ir.upgrade import axes_to_input
 from engine.ops.batching import Batched, along_axes
 from engine.ops.define import no_gradient, rule
@@ -43,7 +43,15 @@ from engine.ops.elements import Elements, if_in_range
 from engine.ops.guards import Guard
 from engine.ops.shapes import entries, given_axes
 
-no_gradient("ArgMax ArgMin", "its result is an index", batching=along_axes(default=0))
+
+def _index_type(attributes: Attributes, x: Type) -> Type:
+    if x.shape is None:
+        return Type(INT64, None)
+    axis = normal_axis(attributes.get("axis", 0), len(x.shape))
+    return Type(INT64, (*x.shape[:axis], *[1] * (attributes.get("keepdims", 1) == 1), *x.shape[axis + 1 :]))
+
+
+no_gradient("ArgMax ArgMin", "its result is an index", result=_index_type, batching=along_axes(default=0))
 no_gradient("NonZero", "its result is an index", SIZED_BY_DATA)
 
 

@@ -73,8 +73,10 @@ def like_input(_: Attributes, x: Type, *others: Type | None) -> Type:
     return x.plain
 
 
-def broadcast_type(_: Attributes, *operands: Type) -> Type:
-    return Type(operands[0].dtype, broadcast_shapes([x.shape for x in operands]))
+def broadcast_type(_: Attributes, first: Type, *others: Type) -> Type:
+    if len(others) == 1 and others[0].shape in (first.shape, ()) and not first.container:  # Most are so.
+        return first.plain
+    return Type(first.dtype, broadcast_shapes([x.shape for x in (first, *others)]))
 
 
 def like_input_with_axis(attributes: Attributes, x: Type) -> Type:

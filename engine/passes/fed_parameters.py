@@ -22,7 +22,8 @@ def rewrite_fed_parameters(model: Model, root: Graph) -> Graph:
 
 
 def _rewritten(model: Model, root: Graph) -> Graph:
-    if not (candidates := [node for node in nodes_with(_operators(), root.nodes) if _may_go(node, root)]):
+    candidates = [node for node in nodes_with(operators_with_parameters(), root.nodes) if _may_go(node, root)]
+    if not candidates:
         return root
     fed = set(root.inputs) - model.posted_inputs
     for node in root.nodes:
@@ -40,7 +41,7 @@ def _rewritten(model: Model, root: Graph) -> Graph:
 
 
 @cache
-def _operators() -> set[str]:
+def operators_with_parameters() -> set[str]:
     return {name for name, definition in DEFINITIONS.items() if definition.parameters}
 
 

@@ -3,7 +3,7 @@
 It takes no input with a size that has no name, reads no product of two names, and has no Flatten for two.
 """
 
-from collections.abc import Container
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -35,7 +35,7 @@ def reshape_for_flatten(model: Model, root: Graph) -> Graph:
     return rewrite(model, root, lambda node, _: node in chosen and node.outputs[0] not in own, reshaped)
 
 
-def explain_input_sizes(model: Model, graph: Graph, lacking: Container[str]) -> Graph:
+def explain_input_sizes(model: Model, graph: Graph, lacking: Collection[str]) -> Graph:
     """Tell tract each size of an input that it cannot read: how it follows from others, or else by a name.
 
     That is wasted on a model that it refuses anyway, such as one with an operator that it is `lacking`.
@@ -64,7 +64,7 @@ def explain_input_sizes(model: Model, graph: Graph, lacking: Container[str]) -> 
     later = graph.nodes[start:]
     if cuts:
         later = [node if cuts.keys().isdisjoint(node.inputs) else node.rewired(cuts) for node in later]
-    types = graph.types | builder.types | declared
+    types = graph.types | (builder.types | declared)
     return replace(graph, nodes=[*graph.nodes[:start], *builder.nodes, *later], types=types)
 
 
@@ -107,13 +107,14 @@ def _is_readable(size: Dim) -> bool:
     return all(len(factors) < 2 for factors, _ in terms(size)) and all(map(is_readable, atoms(size)))
 
 
-def _is_beyond_tract(model: Model, lacking: Container[str]) -> bool:
+def _is_beyond_tract(model: Model, lacking: Collection[str]) -> bool:
     """It refuses a model with unread sizes of its own too, and one with an Expand to fed sizes."""
-    posted = [model.main.types[name] for name in model.posted_inputs if name in model.main.types]
+    posted = {model.main.types[name] for name in model.posted_inputs if name in model.main.types}
     if not all(_is_readable(size) for static_type in posted for size in _open_sizes(static_type)):
         return True
+    ops = {"Expand", *lacking}
     return any(
-        node.op in lacking or (node.op == "Expand" and None in (graph.types[node.inputs[1]].value or [None]))
+        node.op in lacking or None in (graph.types[node.inputs[1]].value or [None])
         for graph in model.main.family()
-        for node in graph.nodes
+        for node in nodes_with(ops, graph.nodes)
     )

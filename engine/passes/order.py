@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
-from engine.build.builder import constant_attributes
+from engine.ir.attributes import Attributes
 from engine.ir.definitions import BILINEAR, FREE, LAYER, READS_SHAPE
+from engine.ir.encode import PROBE
 from engine.ir.graph import Graph, Node, ops_of, outputs_of
 from engine.ir.model import Model
-from engine.ir.types import DOUBLE, FLOAT, FLOAT16, INT64, Type
+from engine.ir.types import DOUBLE, FLOAT, FLOAT16
 
 PROBES = 64
 """About so many nodes are probed beside the outputs, so that a graph with few outputs is kept in order too."""
+_PROBED = (FLOAT, FLOAT16, DOUBLE)
 
 
 def with_probes(model: Model, graph: Graph, *, outputs_only: bool = False) -> Graph:
@@ -20,23 +21,13 @@ def with_probes(model: Model, graph: Graph, *, outputs_only: bool = False) -> Gr
     ONNX Runtime starts from the last node that nothing reads and runs what that needs, then turns to the one before.
     Other runtimes drop the probes. They cost far less to add than barriers, but stop no merging or folding.
     """
-    types, sampled = dict(graph.types), [] if outputs_only else graph.nodes[:: 1 + len(graph.nodes) // PROBES]
+    types, sampled = graph.types, [] if outputs_only else graph.nodes[:: 1 + len(graph.nodes) // PROBES]
     # A Transpose is fused into a product.
-    probed = {*graph.outputs, *outputs_of(node for node in sampled if node.op not in FREE and node.op != "Transpose")}
-    results = [name for node in graph.nodes for name in node.outputs if name in probed]
-    zero, emptied = next(model.names), cache(_emptied)
-    types[zero] = Type(INT64, (1,), (0,))
-    probes = [Node("Constant", (), (zero,), constant_attributes(types[zero]))]
-    for name in reversed(results):
-        if empty := emptied(types[name]):
-            types[probe := f"{next(model.names)}_probe"] = empty
-            probes.append(Node("Slice", (name, zero, zero), (probe,)))
-    return replace(graph, nodes=graph.nodes + probes, types=types)
-
-
-def _emptied(of: Type) -> Type | None:
-    can_be_probed = not of.container and of.dtype in (FLOAT, FLOAT16, DOUBLE)
-    return Type(of.dtype, (0, *of.shape[1:])) if of.shape and can_be_probed else None
+    chosen = {*graph.outputs, *outputs_of(node for node in sampled if node.op not in FREE and node.op != "Transpose")}
+    results = filter(chosen.__contains__, reversed(outputs_of(graph.nodes)))
+    probed = [name for name in results if (x := types[name]).shape and x.dtype in _PROBED and not x.container]
+    probes = Node(PROBE, tuple(probed), ("",), Attributes(stem=next(model.names)))
+    return replace(graph, nodes=[*graph.nodes, probes])
 
 
 def eager_order(graph: Graph) -> list[Node]:

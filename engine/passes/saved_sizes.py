@@ -41,7 +41,7 @@ def pass_sizes_as_shapes(pair: Pair) -> Pair:
 
     passed = set(lists.values())
     outputs = [name for name in forward.outputs if name not in passed]
-    forward = replace(forward, outputs=outputs, nodes=list(forward.nodes), types=dict(forward.types))
+    forward = replace(forward, outputs=outputs)
     graph = replace(graph, types=dict(graph.types))
     try:
         for carrier in _add_carriers(model, forward, missing) if missing else ():
@@ -74,8 +74,10 @@ def _add_carriers(model: Model, forward: Graph, sizes: list[Sym]) -> list[str]:
     with Builder(model, replace(forward, outputs=[])).active() as builder:
         empties = {model.new_name("sizes"): full([size, 0], 0, FLOAT) for size in sizes}
     forward.outputs += empties
-    forward.nodes += [*builder.nodes, *(Node("Identity", (x.name,), (name,)) for name, x in empties.items())]
-    forward.types = builder.types | {name: Type(FLOAT, (size, 0)) for name, size in zip(empties, sizes)}
+    copies = [Node("Identity", (x.name,), (name,)) for name, x in empties.items()]
+    forward.nodes = [*forward.nodes, *builder.nodes, *copies]
+    forward.types = builder.types
+    forward.types |= {name: Type(FLOAT, (size, 0)) for name, size in zip(empties, sizes)}
     return list(empties)
 
 

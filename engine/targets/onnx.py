@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from engine.ir.graph import Graph
+from engine.ir.graph import CALLEE, Graph
 from engine.ir.model import Model
 from engine.passes.captures import capture_no_outputs, carry_scan_captures
 from engine.passes.dequantized_views import shield_dequantized
-from engine.passes.fed_parameters import rewrite_fed_parameters
+from engine.passes.fed_parameters import operators_with_parameters, rewrite_fed_parameters
 from engine.passes.half_transposes import shield_half_transposes
 from engine.passes.merged_branches import merge_branches
 from engine.passes.open_sizes import explain_input_sizes, reshape_for_flatten
@@ -18,13 +18,18 @@ NOT_IN_TRACT = frozenset({"Compress", "Loop", "Unique"})
 """Those of the operators that it lacks whose results have sizes that depend on data."""
 
 
-def _mend_control_flow(model: Model, graph: Graph) -> Graph:
-    for run in (merge_branches, copy_scan_states, carry_scan_captures, capture_no_outputs) if graph.called() else ():
+def _mend(model: Model, graph: Graph) -> Graph:
+    """Most graphs need few of these passes, and one look at their operators tells which."""
+    ops = {CALLEE if node.graphs else node.op for node in graph.nodes}
+    calls = CALLEE in ops
+    for run in (merge_branches, copy_scan_states, carry_scan_captures, capture_no_outputs) if calls else ():
         graph = run(model, graph)
-    return graph
+    if has_parameters := calls or not ops.isdisjoint(operators_with_parameters()):
+        graph = rewrite_fed_parameters(model, graph)
+    return reshape_for_flatten(model, graph) if has_parameters or "Flatten" in ops else graph
 
 
 TARGET = Target(
-    passes=[unshare_weights, _mend_control_flow, rewrite_fed_parameters, reshape_for_flatten, shield_half_transposes],
+    passes=[unshare_weights, _mend, shield_half_transposes],
     last=[shield_dequantized, partial(explain_input_sizes, lacking=NOT_IN_TRACT)],
 )

@@ -10,7 +10,7 @@ import numpy as np
 from engine.build.builder import current
 from engine.build.tensors import END, arange, indicator, pad, portable, reshape, shape_of
 from engine.build.value import Value, constant, integers, op, retyped, typed
-from engine.ir.dims import Dim, product
+from engine.ir.dims import Dim, Sym, product
 from engine.ir.types import INT32, INT64, Type
 from engine.ops.windows import Window
 
@@ -64,11 +64,14 @@ def _along(window: Window, axis: int, rank: int) -> list[Any]:
 
 def _listed(window: Window) -> list[int] | None:
     """Where each tap of each window reads, if that is known and short."""
-    match window.count, window.taps, window.before:
-        case int(count), int(taps), int(before) if 0 < count * taps <= MAX_LISTED:
-            offsets = [tap * window.dilation - before for tap in range(taps)]
-            return [first + offset for first in range(0, count * window.stride, window.stride) for offset in offsets]
-    return None
+    _, count, taps, stride, dilation, before, _ = window
+    if isinstance(count, Sym) or isinstance(taps, Sym) or isinstance(before, Sym) or not 0 < count * taps <= MAX_LISTED:
+        return None
+    listed = [0] * (count * taps)
+    for tap in range(taps):
+        first = tap * dilation - before
+        listed[tap::taps] = range(first, first + count * stride, stride)
+    return listed
 
 
 def positions(window: Window, axis: int = 0, rank: int = 1) -> Value:

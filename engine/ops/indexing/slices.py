@@ -1,7 +1,7 @@
 """Slice."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -90,12 +90,12 @@ def slice_type(_: Attributes, x: Type, starts: Type, ends: Type, *rest: Type | N
 def _sliced_elements(_: Attributes, result: Type, x: Type, starts: Type, ends: Type, *rest: Type | None) -> Elements:
     if not x.value or x.shape is None:
         return None
-    array = as_array(x)
+    picks = [range(cast(int, size)) for size in x.shape]
     for axis, cut in (cuts(x.shape, starts, ends, *rest) or {}).items():
         if cut is None or isinstance(cut.start, Sym) or isinstance(cut.length, Sym):
             return None
-        array = np.take(array, cut.start + cut.step * np.arange(cut.length), axis)
-    return as_elements(array)
+        picks[axis] = range(cut.start, cut.start + cut.step * cut.length, cut.step)
+    return tuple([x.value[at] for at in picks[0]]) if len(picks) == 1 else as_elements(as_array(x)[np.ix_(*picks)])
 
 
 @rule(
