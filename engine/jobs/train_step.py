@@ -1,5 +1,6 @@
 """The entry point for /train-step."""
 
+from dataclasses import replace
 from functools import partial
 
 from onnx import ModelProto
@@ -11,7 +12,7 @@ from engine.build.editor import pruned
 from engine.context import Context
 from engine.cost.single import SingleGraph
 from engine.formats.written import Written
-from engine.ir.graph import Graph, inputs_of
+from engine.ir.graph import Graph, inputs_of, outputs_of
 from engine.ir.model import Model
 from engine.ir.pair import Pair
 from engine.ir.weights import with_weights_as_inputs, without_unread_initializers
@@ -23,6 +24,7 @@ from engine.jobs.step_model import Trainable, as_autodiff, element_count, read_t
 from engine.passes.dropout import keep_dropouts
 from engine.passes.in_place import order_updates
 from engine.passes.narrow_weights import taking_bytes
+from engine.passes.order import eager_order
 from engine.passes.shared_sizes import with_size_check
 from engine.precision.int8 import repeat_widening_products, without_int8_products
 from engine.precision.prepared import split_off_preparation, with_preparation
@@ -75,6 +77,7 @@ def _step(
     pair, model, gradients = _backward_passes(trainable, objective, options, context)
     with context.stage("write"):
         step = add_update(model, objective, gradients, trainable.choice, options)
+        step = step if target.barriers else _soonest_first(step)
         graph, init = _step_and_init(model, step, trainable, objective, preparation, options)
         state = {entry.input: entry.output for entry in step.state}
         lowered, graph = target.lower(model, graph, options.dims)
@@ -98,6 +101,13 @@ def _step(
             forward = graph if target.fixes_sizes else trainable.model.main
             add_phases(reply, lowered, plan_phases(lowered, graph, forward, posted, options, state), target)
     return reply
+
+
+def _soonest_first(step: Step) -> Step:
+    """OpenVINO finishes one output after another. In this order it uses each gradient while that is in the cache."""
+    graph = replace(step.graph, outputs=[entry.output for entry in step.state])
+    order = {name: at for at, name in enumerate(outputs_of(eager_order(graph)))}
+    return step._replace(state=sorted(step.state, key=lambda entry: order.get(entry.output, 0)))
 
 
 def _step_and_init(

@@ -184,3 +184,11 @@ def test_rows_that_the_data_chooses_are_refused(target):
       first = Gather(w, zero)  spread = Expand(first, sizes)  y = Mul(taken, spread) }"""
     with pytest.raises(Refused, match="NonZero 'found'"):
         autodiff(model, target=target)
+
+
+def test_a_step_gives_the_last_layers_state_first():
+    model = """g (float[2,2] x) => (float[2,2] y) <float[2,2] first={1,2,3,4}, float[2,2] last={4,3,2,1}> {
+        h = MatMul(x, first) y = MatMul(h, last) }"""
+    reply = compile_step(model, ["first", "last"], target="static")
+    outputs = [entry.name for entry in reply["stepGraph"].graph.output]
+    assert [entry["output"] for entry in reply["state"]] == outputs[-2:] == ["last.next", "first.next"]

@@ -1,5 +1,6 @@
-"""Chooses the form of each gradient, by kind and by known sizes. The thresholds were measured on ONNX Runtime, and
-those for fixed sizes on OpenVINO.
+"""Chooses the form of each gradient, by kind and by known sizes.
+
+The thresholds were measured on ONNX Runtime, and those for fixed sizes on OpenVINO.
 """
 
 from engine.build.builder import current
@@ -57,7 +58,7 @@ def _shares_readers(channels: Dim, filters: Dim, windows: Windows, groups: int) 
     return fits and _at_most(SHORTEST_RUN * groups, channels) and _at_most(SHORTEST_RUN * groups, filters)
 
 
-def _is_unrolled(g: Value, windows: Windows) -> bool:
+def _has_fixed_form(g: Value, windows: Windows) -> bool:
     """Whether the forms of a target that fixes every size apply. In half precision a single product can overflow."""
     if not current().model.fixes_sizes or not g.type.is_sized or 0 in g.shape or g.dtype in HALVES:
         return False
@@ -67,16 +68,16 @@ def _is_unrolled(g: Value, windows: Windows) -> bool:
 def input_gradient(g: Value, w: Value, windows: Windows, groups: int) -> Value:
     """The gradient of a convolution's input."""
     filters, channels = w.shape[0], w.shape[1] * groups
-    is_unrolled = _is_unrolled(g, windows)
+    is_fixed = _has_fixed_form(g, windows)
     if groups == 1 and is_pointwise(windows):
         area = product(s.size for s in windows)
-        if _at_most(area, 1 if is_unrolled else 49):
+        if _at_most(area, 1 if is_fixed else 49):
             return pointwise.spread_whole_batch(g, w)
         # A ConvTranspose needs no transposed weights, but ONNX Runtime copies its result.
-        if is_unrolled or _at_most(area, 2 * filters):
+        if is_fixed or _at_most(area, 2 * filters):
             return general.input_gradient(g, w, windows, groups)
         return pointwise.spread_each_image(g, w)
-    if is_unrolled and groups > 1:
+    if is_fixed and groups > 1:
         return general.input_gradient(g, w, windows, groups)
     if is_banded(channels, filters, windows, groups):
         return banded.input_gradient(g, w, windows)
@@ -91,7 +92,7 @@ def correlate(x: Value, g: Value, windows: Windows, groups: int) -> Value:
     """The gradient of a convolution's weights."""
     channels, filters = x.shape[1], g.shape[1]
     n_windows, taps = product(s.count for s in windows), product(s.taps for s in windows)
-    if _is_unrolled(g, windows) and x.type.is_sized and (total := _correlate_unrolled(x, g, windows, groups)):
+    if _has_fixed_form(g, windows) and x.type.is_sized and (total := _correlate_fixed(x, g, windows, groups)):
         return total
     if groups == 1 and is_pointwise(windows):
         # In half precision, one image's sum could overflow where the total does not.
@@ -112,7 +113,7 @@ def correlate(x: Value, g: Value, windows: Windows, groups: int) -> Value:
     return _correlate_any(x, g, windows, groups)
 
 
-def _correlate_unrolled(x: Value, g: Value, windows: Windows, groups: int) -> Value | None:
+def _correlate_fixed(x: Value, g: Value, windows: Windows, groups: int) -> Value | None:
     channels, filters = x.shape[1], g.shape[1]
     if 1 < groups == channels == filters:
         # A large kernel has many taps, and OpenVINO gathers rows quickly only if they are longer than a register.
