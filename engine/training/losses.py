@@ -229,6 +229,10 @@ def _absolute_error(x: Value, target: Value) -> Value:
 
 def _error(x: Value, target: Value) -> Value:
     """The other way round, OpenVINO crashes on the result of an Attention or a GroupNormalization."""
+    shape = x.type.shape or ()
+    # Where it is to subtract the only pixel of a Conv, tract adds it.
+    if len(shape) > 2 and product((shape[0], *shape[2:])) == 1:
+        return -widened(x) + target
     return target - widened(x)
 
 

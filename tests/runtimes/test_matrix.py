@@ -23,6 +23,7 @@ ON_MNN = [
     "trap/empty_weight",
     "trap/saved_after_a_shuffle",
     "trap/merged_planes",
+    "trap/grouped_upsampling",
     *(f"rule/conv/Conv-{number}/weights" for number in (6, 18, 21)),
     "rule/selections/ReverseSequence-1/run-time",
     "rule/sampling/RoiAlign-1/run-time",
@@ -32,6 +33,7 @@ SLICE = {
     ("onnx", "tract"): [*TRAPS, "export/bert_dynamo", "export/convnext_dynamo", *ON_TRACT],
     ("onnx", "web"): ["trap/stem", "trap/scan", "export/llama_lora_op18", "numerics/resize_tf_half_pixel_linear"],
     ("static", "mnn"): ["trap/stem", "trap/square_matmul", "trap/batch_normalization", "export/resnet_dynamo", *ON_MNN],
+    ("static", "tract"): ["trap/one_pixel"],
     ("static", "openvino"): ["rule/attention/Attention-6/run-time"],
     ("onnxruntime", "onnxruntime"): [*TRAPS, *(f"export/{name}_dynamo" for name in ("bert", "resnet", "convnext"))],
 }

@@ -154,6 +154,15 @@ TRAPS = {
             y = Conv<pads=[1,1]>(c, wk) }""",
         {"x": (4, 2, 2), "first": (1, 2, 2), "w": (1, 6, 2), "wr": (1, 6, 2), "wk": (3, 2, 3)},
     ),
+    "one_pixel": (
+        "g (float[1,2,3,3] x, float[4,2,3,3] w) => (float[1,4,1,1] y) { y = Conv(x, w) }",
+        {"x": (1, 2, 3, 3), "w": (4, 2, 3, 3)},
+    ),
+    "grouped_upsampling": (
+        """g (float[1,8,3,3] x, float[8,2,3,3] w, float[16] wb) => (float[1,16,5,5] y) {
+            y = ConvTranspose<group=8>(x, w, wb) }""",
+        {"x": (1, 8, 3, 3), "w": (8, 2, 3, 3), "wb": (16,)},
+    ),
     "empty_weight": (
         "g (float[2,3] x, float[2,3] w, float[2,0] w0) => (float[2,3] y) { h = Concat<axis=1>(w, w0) y = Mul(x, h) }",
         {"x": (2, 3), "w": (2, 3), "w0": (2, 0)},
