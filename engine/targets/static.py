@@ -4,6 +4,7 @@ from engine.ir.definitions import DEQUANTIZING, ROUNDING
 from engine.passes.dequantized_views import shield_dequantized
 from engine.passes.fed_parameters import rewrite_fed_parameters
 from engine.passes.half_transposes import shield_half_transposes
+from engine.passes.merged_channels import transpose_merged_channels
 from engine.passes.shaped_outputs import shaped_outputs
 from engine.passes.shared_weights import unshare_weights
 from engine.passes.specialize.dialect import Dialect
@@ -23,6 +24,13 @@ FORMS = {name: form for name, form in PLAIN.items() if name not in OPERATORS} | 
 
 TARGET = Target(
     Dialect("fixed sizes", FORMS, OPERATORS),
-    passes=[rewrite_fed_parameters, unshare_weights, shield_half_transposes, shield_dequantized, shaped_outputs],
+    passes=[
+        rewrite_fed_parameters,
+        transpose_merged_channels,
+        unshare_weights,
+        shield_half_transposes,
+        shield_dequantized,
+        shaped_outputs,
+    ],
     barriers=False,
 )

@@ -34,7 +34,7 @@ SLICE = {
     ("onnx", "web"): ["trap/stem", "trap/scan", "export/llama_lora_op18", "numerics/resize_tf_half_pixel_linear"],
     ("static", "mnn"): ["trap/stem", "trap/square_matmul", "trap/batch_normalization", "export/resnet_dynamo", *ON_MNN],
     ("static", "tract"): ["trap/one_pixel"],
-    ("static", "openvino"): ["rule/attention/Attention-6/run-time"],
+    ("static", "openvino"): ["rule/attention/Attention-6/run-time", "trap/signal_to_image"],
     ("onnxruntime", "onnxruntime"): [*TRAPS, *(f"export/{name}_dynamo" for name in ("bert", "resnet", "convnext"))],
 }
 UNFIT = {

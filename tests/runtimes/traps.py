@@ -163,6 +163,12 @@ TRAPS = {
             y = ConvTranspose<group=8>(x, w, wb) }""",
         {"x": (1, 8, 3, 3), "w": (8, 2, 3, 3), "wb": (16,)},
     ),
+    "signal_to_image": (
+        """g (float[2,8,3] x, float[4,4,3,3] w) => (float[2,4,3,2] y) <int64[4] pixels={2,3,2,4}> {
+            s = Transpose<perm=[0,2,1]>(x) r = Reshape(s, pixels) image = Transpose<perm=[0,3,1,2]>(r)
+            y = Conv<pads=[1,1,1,1]>(image, w) }""",
+        {"x": (2, 8, 3), "w": (4, 4, 3, 3)},
+    ),
     "empty_weight": (
         "g (float[2,3] x, float[2,3] w, float[2,0] w0) => (float[2,3] y) { h = Concat<axis=1>(w, w0) y = Mul(x, h) }",
         {"x": (2, 3), "w": (2, 3), "w0": (2, 0)},
