@@ -74,9 +74,7 @@ def _views(builder: Builder, saved: Sequence[str]) -> dict[str, tuple[str, ...]]
 def _forms_of_weights(builder: Builder, saved: Sequence[str]) -> list[str]:
     """Saved tensors that are only a weight dequantized, cast or rearranged: saving one would copy the weight."""
     given = set(builder.forward.inputs)
-    producers, ops = builder.producers, {"Constant", *DEQUANTIZING, *REARRANGING, *COPYING}
-    candidates = [name for name in saved if name in producers and producers[name].op in ops]
-    return [name for name in candidates if _is_form(producers, name, given, 4)]
+    return [name for name in saved if name in builder.producers and _is_form(builder.producers, name, given, 4)]
 
 
 def _is_form(producers: Mapping[str, Node], name: str, data: Container[str], depth: int) -> bool:

@@ -157,10 +157,8 @@ class Builder:
 
     def constant(self, static_type: Type) -> str:
         if (name := self._constants.get(static_type)) is None:
-            name = self._constants[static_type] = next(self.model.names)
-            node = self.producers[name] = Node("Constant", (), (name,), constant_attributes(static_type))
-            self.types[name] = static_type
-            self.nodes.append(node)
+            node = self.append(Node("Constant", (), (), constant_attributes(static_type)), [static_type])
+            name = self._constants[static_type] = node.outputs[0]
         return name
 
     def helper(

@@ -107,10 +107,10 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
 def _reshaping(shape: Shape | None, target: Shape) -> tuple[Shape, Attributes]:
     """Reshape can fill in one size, or copy sizes from its input: no arithmetic is needed then."""
     if 0 not in target:
-        filled = tuple([-1 if type(dim) is Sym else dim for dim in target])
+        filled = tuple([dim if isinstance(dim, int) else -1 for dim in target])
         if filled.count(-1) < 2:
             return filled, NO_ATTRIBUTES
-        if all((shape or ())[axis : axis + 1] == (dim,) for axis, dim in enumerate(target) if type(dim) is Sym):
+        if all((shape or ())[axis : axis + 1] == (dim,) for axis, dim in enumerate(target) if filled[axis] == -1):
             return tuple([dim if isinstance(dim, int) else 0 for dim in target]), NO_ATTRIBUTES
     return target, shared_attributes(allowzero=1)
 

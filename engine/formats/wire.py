@@ -78,6 +78,10 @@ def length_as_text(length: int) -> str:
     return chr(length) if length < 0x80 else as_varint(length).decode("latin-1")
 
 
+def field_as_text(tag: str, content: str) -> str:
+    return f"{tag}{length_as_text(len(content))}{content}"
+
+
 def tag_as_text(message: type[Message] | Message, name: str) -> str:
     return tag_of(message.DESCRIPTOR.fields_by_name[name].number).decode("latin-1")
 

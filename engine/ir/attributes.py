@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto, helper
 
-from engine.formats.wire import as_text, length_as_text, tag_as_text
+from engine.formats.wire import as_text, field_as_text, tag_as_text
 
 MOST_ENCODED = 1024
 """In elements of a tensor."""
@@ -36,7 +36,7 @@ class Attributes(dict[str, Any]):
                 type(value) is TensorProto and (value.data_location or prod(value.dims[:]) > MOST_ENCODED)
             ):
                 return None
-        return "".join([_as_attribute(as_text(proto)) for proto in self.protos])
+        return "".join([field_as_text(_ATTRIBUTE, as_text(proto)) for proto in self.protos])
 
 
 class _OfConstant(Attributes):
@@ -50,17 +50,13 @@ class _OfConstant(Attributes):
 class IntegerList(_OfConstant):
     def __init__(self, elements: tuple[int, ...]) -> None:
         self["value_ints"] = elements
-        self.encoded = _as_attribute(f"{_NAME_OF_LIST}{''.join(map(_listed, elements))}{_TYPE_OF_LIST}")
+        self.encoded = field_as_text(_ATTRIBUTE, f"{_NAME_OF_LIST}{''.join(map(_listed, elements))}{_TYPE_OF_LIST}")
 
 
 class SmallTensor(_OfConstant):
     def __init__(self, tensor: TensorProto) -> None:
-        self["value"], content = tensor, as_text(tensor)
-        self.encoded = _as_attribute(f"{_NAME_OF_TENSOR}{length_as_text(len(content))}{content}{_TYPE_OF_TENSOR}")
-
-
-def _as_attribute(content: str) -> str:
-    return f"{_ATTRIBUTE}{length_as_text(len(content))}{content}"
+        self["value"] = tensor
+        self.encoded = field_as_text(_ATTRIBUTE, field_as_text(_NAME_OF_TENSOR, as_text(tensor)) + _TYPE_OF_TENSOR)
 
 
 @lru_cache(maxsize=1024)

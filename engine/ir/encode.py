@@ -12,7 +12,7 @@ from operator import attrgetter
 from onnx import FunctionProto, GraphProto, NodeProto, TensorShapeProto, TypeProto, ValueInfoProto
 
 from engine.errors import invalid_graph, quoted
-from engine.formats.wire import as_text, length_as_text, tag_as_text
+from engine.formats.wire import as_text, field_as_text, length_as_text, tag_as_text
 from engine.ir.attributes import Attributes, IntegerList
 from engine.ir.definitions import INTERNAL_DOMAIN
 from engine.ir.dims import Sym
@@ -24,10 +24,6 @@ BATCH = 256
 SHORT = 512
 PROBE = f"{INTERNAL_DOMAIN}::Probe"
 """It stands for all of a graph's probes, which are a seventh of a backward graph and need no nodes of their own."""
-
-
-def _field(tag: str, content: str) -> str:
-    return f"{tag}{length_as_text(len(content))}{content}"
 
 
 _INPUT, _OUTPUT, _OP_TYPE = (
@@ -42,7 +38,7 @@ _DIM, _DIM_NAME = tag_as_text(TensorShapeProto, "dim"), tag_as_text(TensorShapeP
 
 @cache
 def _heads(tag: str) -> list[str]:
-    """What a field starts with, for each short length. Looking it up is several times as fast as `_field`."""
+    """What a field starts with, for each short length. Looking it up is several times as fast as making it."""
     return [tag + length_as_text(length) for length in range(SHORT)]
 
 
@@ -52,13 +48,13 @@ def _utf8(name: str) -> str:
 
 def _wiring(node: Node) -> str:
     """For any names. `add_nodes` has a faster way for those that are short and ASCII."""
-    fields = [_field(_INPUT, _utf8(name)) for name in node.inputs]
-    return "".join(fields + [_field(_OUTPUT, _utf8(name)) for name in node.outputs])
+    fields = [field_as_text(_INPUT, _utf8(name)) for name in node.inputs]
+    return "".join(fields + [field_as_text(_OUTPUT, _utf8(name)) for name in node.outputs])
 
 
 @lru_cache(maxsize=1024)
 def _operator(op: str) -> str:
-    return _field(_OP_TYPE, _utf8(op))
+    return field_as_text(_OP_TYPE, _utf8(op))
 
 
 def _ending(op: str, attributes: Attributes) -> str:
@@ -74,18 +70,18 @@ def _declared_type(name: str, static_type: Type) -> str:
             tensors=[name[:120]],
         )
     if static_type.container or static_type.shape is None:
-        return _field(_TYPE, as_text(type_to_proto(static_type, attrgetter("name"))))
+        return field_as_text(_TYPE, as_text(type_to_proto(static_type, attrgetter("name"))))
     sizes = "".join([_fixed_size(size) if isinstance(size, int) else _open_size(size) for size in static_type.shape])
-    return _field(_TYPE, _field(_TENSOR, _element_type(static_type.dtype) + _field(_SHAPE, sizes)))
+    return field_as_text(_TYPE, field_as_text(_TENSOR, _element_type(static_type.dtype) + field_as_text(_SHAPE, sizes)))
 
 
 @lru_cache(maxsize=1024)
 def _fixed_size(size: int) -> str:
-    return _field(_DIM, as_text(TensorShapeProto.Dimension(dim_value=size)))
+    return field_as_text(_DIM, as_text(TensorShapeProto.Dimension(dim_value=size)))
 
 
 def _open_size(size: Sym | None) -> str:
-    return _field(_DIM, _field(_DIM_NAME, _utf8(size.name)) if size and size.name else "")
+    return field_as_text(_DIM, field_as_text(_DIM_NAME, _utf8(size.name)) if size and size.name else "")
 
 
 @cache
@@ -96,14 +92,14 @@ def _element_type(dtype: int) -> str:
 def _probes(node: Node, tag: str) -> list[str]:
     """For each of its inputs, a Slice from 0 to 0. The attribute `stem` starts the names of the new tensors."""
     zero = node.attributes["stem"]
-    bounds, ending = _field(_INPUT, zero) * 2, _operator("Slice")
-    pieces = [_field(tag, _field(_OUTPUT, zero) + _ending("Constant", IntegerList((0,))))]
+    bounds, ending = field_as_text(_INPUT, zero) * 2, _operator("Slice")
+    pieces = [field_as_text(tag, field_as_text(_OUTPUT, zero) + _ending("Constant", IntegerList((0,))))]
     heads, reads, gives = _heads(tag), _heads(_INPUT), _heads(_OUTPUT)
     for number, name in enumerate(node.inputs):
-        read = reads[len(name)] + name if len(name) < SHORT and name.isascii() else _field(_INPUT, _utf8(name))
+        read = reads[len(name)] + name if len(name) < SHORT and name.isascii() else field_as_text(_INPUT, _utf8(name))
         output = f"{zero}_{number}_probe"
         body = f"{read}{bounds}{gives[len(output)]}{output}{ending}"
-        pieces.append(heads[len(body)] + body if len(body) < SHORT else _field(tag, body))
+        pieces.append(heads[len(body)] + body if len(body) < SHORT else field_as_text(tag, body))
     return pieces
 
 
@@ -153,7 +149,7 @@ def add_nodes(
                 body = (wiring if wiring.isascii() else _wiring(node)) + ending
                 pieces.append(heads[len(body)] + body)
             except (ValueError, IndexError):  # It has several outputs, or is not short.
-                pieces.append(_field(tag, _wiring(node) + ending))
+                pieces.append(field_as_text(tag, _wiring(node) + ending))
         batches += [_joined(pieces)] if pieces else []
     return batches
 
@@ -174,7 +170,9 @@ def declarations(
         else:
             if (encoded := encoded_types.get(types[name])) is None:
                 encoded = encoded_types[types[name]] = _declared_type(name, types[name])
-            is_plain = len(name) < SHORT and name.isascii()
-            entry = f"{name_heads[len(name)]}{name}{encoded}" if is_plain else _field(_NAME, _utf8(name)) + encoded
-        pieces.append(heads[len(entry)] + entry if len(entry) < SHORT else _field(tag, entry))
+            if len(name) < SHORT and name.isascii():
+                entry = f"{name_heads[len(name)]}{name}{encoded}"
+            else:
+                entry = field_as_text(_NAME, _utf8(name)) + encoded
+        pieces.append(heads[len(entry)] + entry if len(entry) < SHORT else field_as_text(tag, entry))
     return _joined(pieces)

@@ -3,7 +3,6 @@
 Real models repeat a few layers, so nearly every node is answered by one dictionary look-up.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,7 +114,6 @@ def tensor_of(constant: Type) -> TensorProto:
     """The tensor that a type with a constant value describes."""
     shape: Any = constant.shape
     if constant.dtype == INT64:  # The commonest by far. These are the bytes that `from_array` takes longer to give.
-        elements = constant.value or ()
-        return TensorProto(data_type=INT64, dims=shape, raw_data=struct.pack(f"<{len(elements)}q", *elements))
+        return TensorProto(data_type=INT64, dims=shape, raw_data=np.array(constant.value, "<i8").tobytes())
     array = np.array(constant.value, helper.tensor_dtype_to_np_dtype(constant.dtype))
     return numpy_helper.from_array(array.reshape(shape))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import chain, count
@@ -68,8 +69,7 @@ class Model:
 
     def with_main(self, graph: Graph) -> "Model":
         """The same model around another main graph. Its warnings and ids are its own from here on."""
-        model = object.__new__(Model)  # `copy` takes ten times as long.
-        vars(model).update(vars(self))
+        model = copy(self)
         model.main, model.graphs = graph, {member.id: member for member in graph.family()}
         model.warnings, model.ids, model.operators = list(self.warnings), set(self.ids), set(self.operators)
         return model

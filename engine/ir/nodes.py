@@ -267,9 +267,8 @@ def invalid_node(node: Node, input_types: Sequence[Type], fault: Exception) -> R
 def _make_node_names_unique(graph: Graph) -> None:
     """ONNX Runtime refuses two nodes of one name."""
     names = [node.proto.name if node.proto else "" for node in graph.nodes]
-    if len(distinct := set(names)) == len(names):
+    if len(distinct := set(names) - {""}) == len(names) - names.count(""):
         return
-    distinct.discard("")
     for position, (node, name) in enumerate(zip(graph.nodes, names)):
         if name in distinct:
             distinct.remove(name)

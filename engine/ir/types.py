@@ -31,7 +31,7 @@ MAX_TRACKED = 64
 """The most elements that a tensor may have for its value to be followed; the highest rank too."""
 
 _PACKED = {INT64: "q", FLOAT: "f"}
-"""The commonest constants, which `struct` reads in a fifth of numpy's time."""
+"""The commonest constants, which `struct` reads many times as fast as numpy."""
 
 Shape = tuple[Dim, ...]
 

@@ -61,12 +61,10 @@ class Writer:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.functions: list[Graph] = []
-        self.main_graph: Graph | None = None
         self.imports = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
 
     def main(self, proto: GraphProto, graph: Graph) -> dict[int, list[bytes]]:
         """Returns the fields that it leaves encoded."""
-        self.main_graph = graph
         source = graph.source if isinstance(graph.source, GraphProto) else GraphProto()
         if not self._copy_at_once(proto, graph, source):
             _copy_fields(proto, source, but=("node", *REWRITTEN))
@@ -170,8 +168,10 @@ class Writer:
     def _adder(
         self, proto: GraphProto | FunctionProto, graph: Graph, names: Mapping[str, str] = {}, outer: Scopes = ()
     ) -> Callable[[Node], None]:
+        declares_scans = self.model.portable and isinstance(proto, GraphProto) and not outer
+
         def add_one(node: Node) -> None:
-            if node.op == "Scan" and graph is self.main_graph and node.proto is None and self.model.portable:
+            if declares_scans and node.op == "Scan" and node.proto is None:
                 proto.value_info.extend(_scanned(node, graph))
             if node.graphs or names or node.proto is None:
                 self._rewrite(proto.node.add(), node, graph, names, outer)

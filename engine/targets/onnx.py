@@ -28,9 +28,9 @@ def _mend(model: Model, graph: Graph) -> Graph:
         graph = run(model, graph)
     if calls or ops & CHANNELS_FIRST or ops & RESAMPLING:
         graph = transpose_merged_channels(model, graph)
-    if has_parameters := calls or not ops.isdisjoint(operators_with_parameters()):
+    if may_rewrite := calls or not ops.isdisjoint(operators_with_parameters()):
         graph = rewrite_fed_parameters(model, graph)
-    return reshape_for_flatten(model, graph) if has_parameters or "Flatten" in ops else graph
+    return reshape_for_flatten(model, graph) if may_rewrite or "Flatten" in ops else graph
 
 
 TARGET = Target(

@@ -11,7 +11,7 @@ from typing import Any
 from engine.build.tensors import concat, matrix_transpose, move_axis, reduce_sum, reshape, transpose
 from engine.build.value import Value, op
 from engine.ir.dims import Dim, divide, product
-from engine.ops.conv.layouts import flat_images
+from engine.ops.conv.layouts import as_kernel, flat_images
 from engine.ops.conv.windows import Windows, padded, shifted
 
 
@@ -24,7 +24,7 @@ def correlate_pointwise(x: Value, g: Value) -> Value:
         total = matrix_transpose(matrix_transpose(x_rows) @ g_rows)
     else:
         total = matrix_transpose(g_rows) @ x_rows
-    return reshape(total, (filters, channels, *[1] * (x.rank - 2)))
+    return as_kernel(total, x)
 
 
 def correlate_depthwise(x: Value, g: Value, windows: Windows) -> Value:

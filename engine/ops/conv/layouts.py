@@ -55,6 +55,11 @@ def pixel_rows(x: Value) -> Value:
     return flatten(x) if area == 1 else reshape(matrix_transpose(planes(x)), (batch * area, channels))
 
 
+def as_kernel(matrix: Value, x: Value) -> Value:
+    """The weights of a pointwise convolution of images like `x`."""
+    return reshape(matrix, (*matrix.shape, *[1] * (x.rank - 2)))
+
+
 def channels_last(x: Value, groups: int = 1, *, padded: bool = False) -> Value:
     """[groups, batch, pixels, channels of each]. Pixels of zeros follow each image if `padded`, and may anyway."""
     x = matrix_transpose(flat_images(with_spare_row(x) if padded or is_crowded(x) else x))

@@ -3,7 +3,7 @@
 from engine.build.tensors import flatten, matrix_transpose, move_axis, reduce_sum, reshape
 from engine.build.value import Value, op
 from engine.ir.dims import product
-from engine.ops.conv.layouts import channel_rows, flat_images, is_crowded, pixel_rows, with_spare_row
+from engine.ops.conv.layouts import as_kernel, channel_rows, flat_images, is_crowded, pixel_rows, with_spare_row
 
 
 def spread_each_image(g: Value, w: Value) -> Value:
@@ -21,14 +21,10 @@ def correlate_each_image(x: Value, g: Value) -> Value:
     """The images stay where they are, and the small results are summed."""
     if is_crowded(x) or is_crowded(g):
         x, g = with_spare_row(x), with_spare_row(g)
-    return _as_kernel(reduce_sum(flat_images(g) @ matrix_transpose(flat_images(x)), [0]), x)
+    return as_kernel(reduce_sum(flat_images(g) @ matrix_transpose(flat_images(x)), [0]), x)
 
 
 def correlate_whole_batch(x: Value, g: Value) -> Value:
     if product(x.shape[2:]) == 1:
-        return _as_kernel(op.Gemm(pixel_rows(g), pixel_rows(x), transA=1), x)
-    return _as_kernel(op.Gemm(channel_rows(g), channel_rows(x), transB=1), x)
-
-
-def _as_kernel(matrix: Value, x: Value) -> Value:
-    return reshape(matrix, (*matrix.shape, *[1] * (x.rank - 2)))
+        return as_kernel(op.Gemm(pixel_rows(g), pixel_rows(x), transA=1), x)
+    return as_kernel(op.Gemm(channel_rows(g), channel_rows(x), transB=1), x)
